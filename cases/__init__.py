@@ -1,0 +1,1 @@
+"""The built-in cases. They use only the public interface of the harness."""

@@ -1,0 +1,51 @@
+"""The operating system's part in leaving no process behind."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import signal
+import sys
+import warnings
+from contextlib import suppress
+from typing import NoReturn
+
+# A real-time signal, so that a suite's own SIGUSR1 and SIGUSR2 handlers keep working.
+STACK_SIGNAL = signal.SIGRTMIN + 7
+
+_PR_SET_PDEATHSIG = 1
+_PR_SET_CHILD_SUBREAPER = 36
+_libc = ctypes.CDLL(None)
+
+
+def die_with_parent(parent: int, sig: signal.Signals) -> None:
+    """Have the kernel send us `sig` when our parent ends, however it ends."""
+    _libc.prctl(_PR_SET_PDEATHSIG, int(sig), 0, 0, 0)
+    if os.getppid() != parent:
+        os.kill(os.getpid(), sig)
+
+
+def adopt_orphans() -> None:
+    """Become the parent of any descendant that loses its own, so that a daemon can still be found."""
+    _libc.prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def flush() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(OSError, ValueError):
+            stream.flush()
+    _libc.fflush(None)
+
+
+def fork() -> int:
+    flush()
+    with warnings.catch_warnings():
+        # Python warns about any thread. Those that matter are looked for in supervisor.forkable.
+        warnings.simplefilter("ignore", DeprecationWarning)
+        return os.fork()
+
+
+def exit_now(status: int) -> NoReturn:
+    """Exit without the interpreter's shutdown, which takes 1-2 s once torch is imported."""
+    flush()
+    os._exit(status)

@@ -1,0 +1,63 @@
+"""A pdb prompt in a rank, on the controller's terminal."""
+
+from __future__ import annotations
+
+import os
+import pdb
+import sys
+from pathlib import Path
+from types import TracebackType
+from typing import Any
+
+import pytest
+from filelock import FileLock
+
+from harness.seat import Descriptors
+from harness.wire import Wire
+
+
+class Debugger:
+    def __init__(self, rank: int, wire: Wire, fds: Descriptors, base: Path) -> None:
+        self._rank, self._wire, self._fds = rank, wire, fds
+        self._turn = base / "terminal.lock"
+
+    def install(self) -> None:
+        """Take over breakpoint(), pdb.set_trace() and pytest.set_trace()."""
+
+        def set_trace(*args: Any, **kwargs: Any) -> None:
+            self._make().set_trace(sys._getframe(1))
+
+        pdb.set_trace = pytest.set_trace = set_trace
+
+    def post_mortem(self, error: BaseException, traceback: TracebackType) -> None:
+        prompt = self._make(f"{type(error).__name__}: {error}")
+        prompt.reset()
+        prompt.interaction(None, traceback)
+
+    def _make(self, banner: str = "") -> pdb.Pdb:
+        outer = self
+
+        class Prompt(pdb.Pdb):
+            def interaction(self, frame: Any, traceback: Any) -> None:
+                outer._wire.send("paused")
+                try:
+                    with FileLock(outer._turn):  # Ranks take turns at the one terminal.
+                        self.message(f"\n[rank {outer._rank}] {banner}")
+                        super().interaction(frame, traceback)
+                finally:
+                    outer._wire.send("resumed")
+
+        # Unbuffered, so that this rank reads no line that was typed for the next one.
+        keys = _Lines(self._fds.terminal_in)
+        screen = os.fdopen(self._fds.terminal_out, "w", buffering=1, closefd=False)
+        prompt = Prompt(stdin=keys, stdout=screen, nosigint=True)  # type: ignore[arg-type]
+        prompt.prompt = f"(Pdb rank {self._rank}) "
+        return prompt
+
+
+class _Lines:
+    def __init__(self, fd: int) -> None:
+        self._file = os.fdopen(fd, "rb", buffering=0, closefd=False)
+
+    def readline(self) -> str:
+        return self._file.readline().decode(errors="replace")

@@ -1,0 +1,123 @@
+"""Process-wide settings that a case may change, and that the next case must find as they were."""
+
+from __future__ import annotations
+
+import os
+import random
+import sys
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy
+import torch
+
+from harness.private import torch as private
+
+Knob = tuple[Callable[[], Any], Callable[[Any], object]]
+# Read once a process, so putting the variable back doesn't undo the change.
+_READ_ONCE = ("NCCL_", "TORCH_NCCL_", "CUDA_VISIBLE_DEVICES", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
+_UNREADABLE = object()
+
+
+def _attributes(owner: object, *names: str) -> list[Knob]:
+    return [(partial(getattr, owner, name), partial(setattr, owner, name)) for name in names if hasattr(owner, name)]
+
+
+def _knobs() -> list[Knob]:
+    backends = torch.backends
+    knobs: list[Knob] = [
+        (os.getcwd, os.chdir),
+        (torch.get_default_dtype, torch.set_default_dtype),
+        (private.default_device, torch.set_default_device),
+        (torch.is_grad_enabled, torch.set_grad_enabled),
+        (torch.is_anomaly_enabled, torch.set_anomaly_enabled),
+        (torch.get_num_threads, torch.set_num_threads),
+        (torch.get_float32_matmul_precision, torch.set_float32_matmul_precision),
+        (
+            lambda: (torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()),
+            lambda value: torch.use_deterministic_algorithms(value[0], warn_only=value[1]),
+        ),
+        *_attributes(sys, "excepthook"),  # Each init_process_group wraps it once more.
+        *_attributes(backends.cudnn, "enabled", "benchmark", "deterministic", "allow_tf32"),
+        *_attributes(backends.mkldnn, "enabled"),
+        *_attributes(backends, "fp32_precision"),
+        *_attributes(backends.cuda.matmul, "fp32_precision", "allow_fp16_reduced_precision_reduction"),
+        *_attributes(backends.cuda.matmul, "allow_bf16_reduced_precision_reduction"),
+        (backends.cuda.flash_sdp_enabled, backends.cuda.enable_flash_sdp),
+        (backends.cuda.math_sdp_enabled, backends.cuda.enable_math_sdp),
+        (backends.cuda.mem_efficient_sdp_enabled, backends.cuda.enable_mem_efficient_sdp),
+    ]
+    for device in ("cpu", "cuda"):
+        knobs.append((partial(torch.is_autocast_enabled, device), partial(torch.set_autocast_enabled, device)))
+        knobs.append((partial(torch.get_autocast_dtype, device), partial(torch.set_autocast_dtype, device)))
+    return knobs
+
+
+_KNOBS = _knobs()
+_GPU_KNOBS: list[Knob] = [
+    (torch.cuda.current_stream, torch.cuda.set_stream),  # Setting a stream sets its device too.
+    (torch.cuda.get_sync_debug_mode, torch.cuda.set_sync_debug_mode),
+]
+_SEEDS: list[Knob] = [
+    (torch.get_rng_state, torch.set_rng_state),
+    (random.getstate, random.setstate),
+    (numpy.random.get_state, numpy.random.set_state),
+]
+_GPU_SEED: Knob = (torch.cuda.get_rng_state, torch.cuda.set_rng_state)
+
+
+def _read(knob: Knob) -> object:
+    try:
+        return knob[0]()
+    except (RuntimeError, OSError):  # Old and new TF32 switches are mixed, or the directory is gone.
+        return _UNREADABLE
+
+
+class Snapshot:
+    def __init__(self) -> None:
+        self._on_gpu = torch.cuda.is_initialized()
+        self._env = dict(os.environ)
+        self._values = {knob: _read(knob) for knob in _KNOBS + _GPU_KNOBS * self._on_gpu}
+        self._seeds = {knob: knob[0]() for knob in _SEEDS + [_GPU_SEED] * self._on_gpu}
+
+    def accept_changes_since(self, earlier: Snapshot) -> None:
+        """Take on what has changed since `earlier`: it was a wider-scoped fixture's doing, and stays."""
+        for name in earlier._changed_env():
+            self._env.pop(name, None)
+            if name in os.environ:
+                self._env[name] = os.environ[name]
+        self._values |= {knob: now for knob, then in earlier._values.items() if (now := _read(knob)) != then}
+
+    def _changed_env(self) -> set[str]:
+        return {name for name, _ in self._env.items() ^ os.environ.items()} - {"PYTEST_CURRENT_TEST"}
+
+    def has_lasting_change(self) -> bool:
+        return any(name.startswith(_READ_ONCE) for name in self._changed_env())
+
+    def restore(self) -> bool:
+        """Put everything back, and say whether that worked."""
+        for name in self._changed_env():
+            if name in self._env:
+                os.environ[name] = self._env[name]
+            else:
+                del os.environ[name]
+        try:
+            for knob, value in self._values.items():
+                if _read(knob) != value:
+                    knob[1](value)
+            for knob, state in self._seeds.items():
+                knob[1](state)
+        except (RuntimeError, OSError, TypeError, AttributeError):
+            return False
+        return self._on_gpu == torch.cuda.is_initialized()
+
+
+def seed_apart(random_state: object | None) -> None:
+    """After a fork, give this rank its own random numbers, unless a test module seeded them on import."""
+    if torch.initial_seed() >= 2**32:  # Users' seeds are small; torch's own is 64 random bits.
+        torch.seed()
+    if numpy.random.get_state()[1][0] == 0x80000000:  # type: ignore[index]  # The mark of an unseeded, unused generator.
+        numpy.random.seed()
+    if isinstance(random_state, tuple):
+        random.setstate(random_state)  # Python reseeds `random` at every fork.

@@ -1,0 +1,1 @@
+"""Result files: writing, reading, comparing and showing them. Nothing here imports torch."""

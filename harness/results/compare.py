@@ -1,0 +1,136 @@
+"""What got worse, and what got better, between two results."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from harness.results.file import CaseResult, Result
+from harness.results.measurements import series, slowdown
+
+_VERSIONS = ("torch", "cuda", "nccl", "driver", "python", "cpu", "gpus")
+_GOOD = ("passed", "xpassed")
+_BAD = ("failed", "upstream_bug")
+
+Row = tuple[str, str]  # A case id or a setting, and what there is to say of it.
+
+
+@dataclass
+class Comparison:
+    stack: list[Row] = field(default_factory=list)
+    new_failures: list[Row] = field(default_factory=list)
+    fixes: list[Row] = field(default_factory=list)
+    lost: list[Row] = field(default_factory=list)
+    slowdowns: list[Row] = field(default_factory=list)
+    still_failing: list[Row] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    incomplete: bool = False
+
+    @property
+    def sections(self) -> list[tuple[str, list[Row]]]:
+        return [
+            ("Stack differences", self.stack),
+            ("New failures", self.new_failures),
+            ("Fixes", self.fixes),
+            ("Lost coverage", self.lost),
+            ("Slowdowns", self.slowdowns),
+            ("Still failing", self.still_failing),
+        ]
+
+    @property
+    def worse(self) -> bool:
+        return bool(self.new_failures or self.lost or self.slowdowns or self.incomplete)
+
+    @property
+    def verdict(self) -> str:
+        if not self.worse:
+            return "No regression"
+        counts = {"new failure(s)": self.new_failures, "lost case(s)": self.lost, "slowdown(s)": self.slowdowns}
+        reasons = [f"{len(rows)} {what}" for what, rows in counts.items() if rows]
+        return "REGRESSION: " + ", ".join(reasons + ["the new run is incomplete"] * self.incomplete)
+
+
+def stack(result: Result) -> dict[str, str]:
+    """Each version and setting, with the nodes that differ from the first."""
+    described = []
+    for node in result["nodes"]:
+        gpus = ", ".join(f"{node['gpus'].count(name)} x {name}" for name in dict.fromkeys(node["gpus"]))
+        described.append({key: node.get(key) for key in _VERSIONS} | {"gpus": gpus} | node["settings"])
+    flat = {"backend": result.get("backend"), "nodes": len(described), **(described[0] if described else {})}
+    for index, node in enumerate(described[1:], 1):
+        for key in dict.fromkeys([*described[0], *node]):
+            if node.get(key) != described[0].get(key):
+                flat[f"{key} on node {index}"] = node.get(key) or "none"
+    return {key: str(value) for key, value in flat.items() if value}
+
+
+def _hardware(result: Result) -> list[object]:
+    return [(node.get("cpu"), node["gpus"]) for node in result["nodes"]]
+
+
+def _says(case: CaseResult) -> str:
+    message = case.get("message", "").partition("\n")[0]
+    return f"upstream bug: {case['bug']['title']}" if case["verdict"] == "upstream_bug" else message
+
+
+def _is_new_failure(before: CaseResult | None, after: CaseResult, old_bugs: set[str]) -> bool:
+    was = before["verdict"] if before else "skipped"
+    if after["verdict"] == "failed":
+        return was != "failed"
+    if after["verdict"] == "upstream_bug":
+        return was in _GOOD or (was != "failed" and after["bug"]["title"] not in old_bugs)
+    return after["verdict"] == "xfailed" and was == "passed"
+
+
+def _loss(before: CaseResult, after: CaseResult | None) -> str | None:
+    if before["verdict"] == "skipped":
+        return None
+    if after is None:
+        return "missing"
+    if after["verdict"] == "skipped":
+        return f"skipped: {_says(after)}"
+    if (before.get("backend"), after.get("backend")) == ("nccl", "gloo"):
+        return "ran on nccl, and now on gloo"
+    if after.get("ranks", 0) < before.get("ranks", 0):
+        return f"ran on {before['ranks']} ranks, and now on {after.get('ranks', 0)}"
+    return None
+
+
+def _slowdown(before: CaseResult, after: CaseResult) -> str | None:
+    if any(before.get(key) != after.get(key) for key in ("backend", "ranks", "shares_gpu")):
+        return None
+    old, new = series(before), series(after)
+    slower = {key: ratio for key in new if key in old and (ratio := slowdown(old[key], new[key]))}
+    if not slower:
+        return None
+    worst = max(slower, key=slower.__getitem__)
+    change = f"{worst[0]} {old[worst].median:.4g} -> {new[worst].median:.4g} {worst[1]}, {slower[worst]:.1f}x worse"
+    return change + (f" ({len(slower)} of {len(new)} measurements are worse)" if len(new) > 1 else "")
+
+
+def compare(old: Result, new: Result) -> Comparison:
+    found = Comparison(incomplete=not new["complete"])
+    was, now = stack(old), stack(new)
+    for key in dict.fromkeys([*was, *now]):
+        if was.get(key) != now.get(key):
+            found.stack.append((key, f"{was.get(key, 'none')} -> {now.get(key, 'none')}"))
+    befores, afters = ({case["id"]: case for case in result["cases"]} for result in (old, new))
+    old_bugs = {case["bug"]["title"] for case in old["cases"] if case["verdict"] == "upstream_bug"}
+    same_hardware, measured = _hardware(old) == _hardware(new), False
+    for case_id, after in afters.items():
+        before = befores.get(case_id)
+        if _is_new_failure(before, after, old_bugs):
+            found.new_failures.append((case_id, _says(after)))
+        elif after["verdict"] == "failed":
+            found.still_failing.append((case_id, _says(after)))
+        elif before and before["verdict"] in _BAD and after["verdict"] in _GOOD:
+            found.fixes.append((case_id, f"was {_says(before)}"))
+        if before and "measurements" in before and "measurements" in after:
+            measured = True
+            if same_hardware and (change := _slowdown(before, after)):
+                found.slowdowns.append((case_id, change))
+    found.lost = [(case_id, loss) for case_id, before in befores.items() if (loss := _loss(before, afters.get(case_id)))]
+    if measured and not same_hardware:
+        found.notes.append("Timings are not compared: the hardware differs.")
+    if not old["complete"]:
+        found.notes.append("The old run is incomplete, so it is a weaker baseline.")
+    return found

@@ -1,0 +1,50 @@
+"""Decides whether ranks can be forked from the process that has collected the tests."""
+
+from __future__ import annotations
+
+import os
+import re
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+
+import psutil
+import torch.distributed as dist
+
+from harness import linux
+from harness.private import torch as private
+from harness.threads import user_threads
+
+_READS_RANK_ON_IMPORT = re.compile(rb"""^[^\s#@].*(environ|getenv).*["'](LOCAL_)?RANK["']""", re.MULTILINE)
+_USES_COMPILER = re.compile(rb"DistributedDataParallel|fully_shard|torch\.compile|\boptim\.")
+
+
+def obstacle(sources: Iterable[Path]) -> str | None:
+    """What importing the tests did that a forked rank could not live with."""
+    if private.cuda_spoils_fork():
+        return "started CUDA"
+    if dist.is_initialized():
+        return "made a process group"
+    if user_threads() or _has_native_threads():
+        return "started threads"
+    if any(_READS_RANK_ON_IMPORT.search(path.read_bytes()) for path in sources):
+        return "read RANK"
+    return None
+
+
+def _has_native_threads() -> bool:
+    """OpenMP's pool, for one: a child that inherits it hangs in its first parallel region."""
+
+    def count() -> int:
+        return psutil.Process().num_threads() - len(sys._current_frames())
+
+    if count() > 0:
+        # Pools that are safe to fork, such as OpenBLAS's, stop their threads when a fork happens.
+        if (child := linux.fork()) == 0:
+            os._exit(0)
+        os.waitpid(child, 0)
+    return count() > 0
+
+
+def will_use_compiler(sources: Iterable[Path]) -> bool:
+    return any(_USES_COMPILER.search(path.read_bytes()) for path in sources)

@@ -1,0 +1,146 @@
+"""Merges the ranks' evidence into the one verdict of a case."""
+
+from __future__ import annotations
+
+import re
+import signal
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+from harness.verdict.evidence import PHASES, Evidence
+from harness.verdict.finding import Finding
+from harness.verdict.words import join, name, sides
+
+MOST_SHOWN = 16  # Distinct tracebacks, stacks or outputs in one report.
+_LONGEST_CAUSE = 400
+
+
+@dataclass(frozen=True)
+class Verdict:
+    outcome: str  # passed, failed, skipped, xfailed or xpassed
+    headline: str = ""  # For a failure, who and why. Otherwise the reason for a skip or xfail.
+    phase: str = "call"
+    culprits: tuple[int, ...] = ()
+    evidence: list[tuple[str, str]] = field(default_factory=list)  # Titled tracebacks and stacks.
+    where: tuple[str, int] | None = None
+    causes: tuple[str, ...] = ()  # Each distinct cause, uncut.
+    xfail: str | None = None  # The reason, where pytest expected every cause.
+
+
+@dataclass(frozen=True)
+class Xfail:
+    reason: str
+    strict: bool = False
+    names_exceptions: bool = False  # It has `raises=`, which a crash or a hang doesn't meet.
+
+
+def _exit_cause(evidence: Evidence) -> str:
+    assert evidence.exit is not None
+    if evidence.exit >= 0:
+        cause = f"exited with code {evidence.exit} before the case ended"
+    else:
+        known = {sig.value: sig.name for sig in signal.Signals}
+        cause = f"killed by {known.get(-evidence.exit, f'signal {-evidence.exit}')}"
+    if evidence.exit == -signal.SIGABRT and (said := re.search(r"what\(\): +(.+)", evidence.stderr)):
+        cause += f": {said[1]}"
+    return cause
+
+
+def _cause(evidence: Evidence) -> str:
+    return evidence.failures[0].message if evidence.failures else _exit_cause(evidence)
+
+
+def _first_line(text: str) -> str:
+    line = text.strip().partition("\n")[0]
+    return line if len(line) <= _LONGEST_CAUSE else line[:_LONGEST_CAUSE] + "..."
+
+
+def _phase(evidence: Evidence) -> str:
+    return evidence.failures[0].phase if evidence.failures else evidence.phase
+
+
+def _likeness(evidence: Evidence) -> tuple[object, ...]:
+    """Equal for ranks whose trouble differs at most in local values."""
+    return (*((f.phase, f.message, f.where) for f in evidence.failures), evidence.exit, evidence.stack)
+
+
+def _show(ranks: Sequence[Evidence], chosen: list[int]) -> list[tuple[str, str]]:
+    shown = []
+    for side in sides(chosen, lambda rank: _likeness(ranks[rank])).values():
+        evidence = ranks[side[0]]
+        title = name(side) + (f" (as on rank {side[0]})" if len(side) > 1 else "")
+        shown += [(f"{title}, in {f.phase}", f.traceback or f.message) for f in evidence.failures]
+        if evidence.exit is not None:
+            shown.append((title, f"{_exit_cause(evidence)}\n{evidence.stack}".strip()))
+        elif evidence.stack:
+            shown.append((f"stack of {title}", evidence.stack.strip()))
+    return cap(shown)
+
+
+def cap(titled: list[tuple[str, str]]) -> list[tuple[str, str]]:
+    rest = titled[MOST_SHOWN:]
+    return titled[:MOST_SHOWN] + ([(f"{len(rest)} more", join([title for title, _ in rest], 8))] if rest else [])
+
+
+def merge(ranks: Sequence[Evidence], finding: Finding | None = None) -> Verdict:
+    everyone = range(len(ranks))
+    broken = [rank for rank in everyone if ranks[rank].broken]
+    culprits = [rank for rank in broken if not ranks[rank].suffered]
+    if finding:
+        evidence = [("what each rank is in", "\n".join(finding.details))] if finding.details else []
+        others = [rank for rank in everyone if rank in culprits or rank not in broken]
+        evidence += _show(ranks, sorted(others, key=lambda rank: rank not in finding.culprits))
+        phase = min((_phase(ranks[rank]) for rank in finding.culprits), key=PHASES.index)
+        # Only a hang belongs to the phase that the rank is in; the rest is about what the test did.
+        phase = phase if finding.kind in ("timeout", "stopped") else "call"
+        return Verdict("failed", finding.headline, phase, finding.culprits, evidence, causes=(finding.headline,))
+    if broken:
+        return _merge_broken(ranks, culprits or broken, broken)
+    if silent := [rank for rank in everyone if not ranks[rank].finished]:
+        headline = f"{name(silent)} never reported"
+        return Verdict("failed", headline, culprits=tuple(silent), causes=(headline,))
+    if all(evidence.skip is not None for evidence in ranks):
+        return Verdict("skipped", ranks[0].skip or "", "setup" if ranks[0].phase == "setup" else "call")
+    return Verdict("passed")
+
+
+def _merge_broken(ranks: Sequence[Evidence], culprits: list[int], broken: list[int]) -> Verdict:
+    lines = sides(culprits, lambda rank: _first_line(_cause(ranks[rank])))
+    ordered = sorted(lines.items(), key=lambda side: len(side[1]))
+    headline = join([f"{name(side)}: {line}" for line, side in ordered], 3)
+    evidence = _show(ranks, [rank for _, side in ordered for rank in side])
+    if victims := sorted(set(broken) - set(culprits)):
+        evidence.append((name(victims), "Lost the connection to a failed rank."))
+    if ended := [rank for rank, e in enumerate(ranks) if not e.broken and not e.finished]:
+        evidence.append((name(ended), "Had not finished, and had not failed. Ended by the harness."))
+    first = ranks[ordered[0][1][0]]
+    reasons = [f.xfail for rank in culprits for f in ranks[rank].failures]
+    crashed = any(not ranks[rank].failures for rank in culprits)
+    return Verdict(
+        "failed",
+        headline,
+        min((_phase(ranks[rank]) for rank in culprits), key=PHASES.index),
+        tuple(culprits),
+        evidence,
+        where=first.failures[0].where if first.failures else None,
+        causes=tuple(dict.fromkeys(_cause(ranks[rank]) for rank in culprits)),
+        xfail=None if crashed or None in reasons else reasons[0],
+    )
+
+
+def apply_xfail(verdict: Verdict, mark: Xfail | None) -> Verdict:
+    if verdict.outcome == "failed":
+        if verdict.xfail is not None:
+            return replace(verdict, outcome="xfailed", headline=verdict.xfail)
+        if mark and not mark.names_exceptions:
+            return replace(verdict, outcome="xfailed", headline=mark.reason)
+    elif verdict.outcome == "passed" and mark:
+        if mark.strict:
+            return Verdict("failed", f"[XPASS(strict)] {mark.reason}")
+        return Verdict("xpassed", mark.reason)
+    return verdict
+
+
+def fails_as(verdict: Verdict, pattern: str) -> bool:
+    """Whether a failure is wholly the known one: each of its causes matches."""
+    return bool(verdict.causes) and all(re.search(pattern, cause, re.DOTALL) for cause in verdict.causes)
