@@ -114,6 +114,7 @@ def environment(rank: int, places: Sequence[Place], nodes: Sequence[Node]) -> tu
     defaults = {
         "OMP_NUM_THREADS": "1",  # As torchrun does: ranks would fight over the cores.
         "GLOO_SOCKET_IFNAME": interface,  # gloo would listen wherever the host name resolves to.
+        "TP_SOCKET_IFNAME": interface,  # And so would RPC.
         "TORCHELASTIC_RUN_ID": "harness",
         "TORCHELASTIC_RESTART_COUNT": "0",
     }

@@ -93,8 +93,8 @@ class Pool:
 
     def _start(self, case: Case, heavy: bool) -> Crew:
         crew = Crew(case, self.places(case), self.links.wires)
-        self._crews[crew.id] = crew
         crew.start(self.nodes, self._schedule.files(case), heavy)
+        self._crews[crew.id] = crew
         return crew
 
     def _like(self, case: Case) -> list[Crew]:
@@ -119,7 +119,9 @@ class Pool:
             return
         depth = max(1, min(5, self._cores // running.size - 1))
         wanted: Counter[str] = Counter()
-        for case in self._schedule.upcoming(running, depth):
+        upcoming = self._schedule.upcoming(running, depth)
+        keys = {case.key for case in (running, *upcoming)}
+        for case in upcoming:
             if case.alone or case.mode == "suite" or self._gpus_wanted(case) > len(self._leases.held):
                 break
             wanted[case.key] += 1
@@ -127,7 +129,12 @@ class Pool:
                 need = wanted[case.key] + (case.key == running.key)
             else:
                 need = 1
-            if sum(crew.first.key == case.key for crew in self._live()) < need and self._has_room(case):
+            if sum(crew.first.key == case.key for crew in self._live()) >= need:
+                continue
+            idle = [crew for crew in self._like(case) if crew.first.key not in keys and not crew.holds_fixtures]
+            while idle and not self._has_room(case):
+                self.close([idle.pop(0)], wait=False)
+            if self._has_room(case):
                 self._start(case, heavy=False)
 
     def halt(self, crew: Crew, stacks: bool = False) -> None:

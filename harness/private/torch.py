@@ -4,12 +4,16 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import multiprocessing.forkserver
+import os
 import sys
+import time
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from types import CodeType, FrameType
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -259,3 +263,42 @@ def waits_in_cpp(frame: FrameType) -> bool:
         op = frame.f_locals.get("self")
         return "wait_tensor" in str(op)
     return frame.f_code.co_name == "_engine_run_backward"
+
+
+# MultiProcessTestCase
+
+
+def multi_process_test_case() -> Any:
+    """The class, if the tests have imported it."""
+    return getattr(sys.modules.get("torch.testing._internal.common_distributed"), "MultiProcessTestCase", None)
+
+
+def adopt_test_case(cls: Any, process_class: Callable[[Any], Any], wait: Callable[..., None]) -> None:
+    """Start ranks with `process_class(torch's choice)`, and call `wait` ahead of torch's own polling loop."""
+    common: Any = sys.modules[cls.__module__]
+    start, join = cls._start_processes, cls._join_processes
+
+    def _join_processes(self: Any, fn: Any) -> None:
+        checked = fn not in self.skip_return_code_checks and fn not in getattr(self, "special_return_code_checks", ())
+        accepted = {0, *(skip.exit_code for skip in common.TEST_SKIPS.values())} if checked else None
+        timeout, began = common.get_timeout(self.id()), time.monotonic()
+        wait(self.processes, timeout, accepted, cls.TEST_ERROR_EXIT_CODE)
+        with mock.patch.object(common, "get_timeout", lambda _: max(0, round(began + timeout - time.monotonic(), 1))):
+            join(self, fn)
+
+    cls._start_processes = lambda self, proc: start(self, process_class(proc))
+    cls._join_processes = _join_processes
+
+
+@contextmanager
+def counting_gpus_without_cuda() -> Iterator[None]:
+    """Importing torch's test utilities counts the GPUs in ways that start the driver. NVML can count them too."""
+    with ExitStack() as stack:
+        stack.enter_context(mock.patch.dict(os.environ, PYTORCH_NVML_BASED_CUDA_CHECK="1"))
+        if torch.version.cuda and (count := torch.cuda._device_count_nvml()) >= 0:
+            stack.enter_context(mock.patch.object(_C, "_cuda_getDeviceCount", lambda: count))
+        yield
+
+
+def stop_fork_server() -> None:
+    multiprocessing.forkserver._forkserver._stop()  # type: ignore[attr-defined]

@@ -34,20 +34,23 @@ class Xfail:
     names_exceptions: bool = False  # It has `raises=`, which a crash or a hang doesn't meet.
 
 
-def _exit_cause(evidence: Evidence) -> str:
+def exit_cause(code: int) -> str:
+    if code >= 0:
+        return f"exited with code {code} before the case ended"
+    known = {sig.value: sig.name for sig in signal.Signals}
+    return f"killed by {known.get(-code, f'signal {-code}')}"
+
+
+def _death(evidence: Evidence) -> str:
     assert evidence.exit is not None
-    if evidence.exit >= 0:
-        cause = f"exited with code {evidence.exit} before the case ended"
-    else:
-        known = {sig.value: sig.name for sig in signal.Signals}
-        cause = f"killed by {known.get(-evidence.exit, f'signal {-evidence.exit}')}"
+    cause = exit_cause(evidence.exit)
     if evidence.exit == -signal.SIGABRT and (said := re.search(r"what\(\): +(.+)", evidence.stderr)):
         cause += f": {said[1]}"
     return cause
 
 
 def _cause(evidence: Evidence) -> str:
-    return evidence.failures[0].message if evidence.failures else _exit_cause(evidence)
+    return evidence.failures[0].message if evidence.failures else _death(evidence)
 
 
 def _first_line(text: str) -> str:
@@ -71,7 +74,7 @@ def _show(ranks: Sequence[Evidence], chosen: list[int]) -> list[tuple[str, str]]
         title = name(side) + (f" (as on rank {side[0]})" if len(side) > 1 else "")
         shown += [(f"{title}, in {f.phase}", f.traceback or f.message) for f in evidence.failures]
         if evidence.exit is not None:
-            shown.append((title, f"{_exit_cause(evidence)}\n{evidence.stack}".strip()))
+            shown.append((title, f"{_death(evidence)}\n{evidence.stack}".strip()))
         elif evidence.stack:
             shown.append((f"stack of {title}", evidence.stack.strip()))
     return cap(shown)

@@ -1,0 +1,49 @@
+"""Picks rows from a matrix of dimensions. The choice depends on nothing but the matrix, so ids are stable."""
+
+import itertools
+import random
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+Row = dict[str, Any]
+Dimensions = Mapping[str, Iterable[Any]]
+
+
+def every_row(dimensions: Dimensions, where: Callable[[Row], bool]) -> list[Row]:
+    rows = (dict(zip(dimensions, values, strict=True)) for values in itertools.product(*dimensions.values()))
+    return [row for row in rows if where(row)]
+
+
+def pairwise(dimensions: Dimensions, where: Callable[[Row], bool]) -> list[Row]:
+    """Few rows that between them hold every allowed pair of values."""
+    columns = [list(values) for values in dimensions.values()]
+    couples = list(itertools.combinations(range(len(columns)), 2))
+    open_pairs = {
+        (a, i, b, j): None for a, b in couples for i in range(len(columns[a])) for j in range(len(columns[b]))
+    }
+    dice = random.Random(0)
+
+    def as_row(picks: list[int]) -> Row:
+        return {name: column[pick] for name, column, pick in zip(dimensions, columns, picks, strict=True)}
+
+    def pairs(picks: list[int]) -> list[tuple[int, int, int, int]]:
+        return [(a, picks[a], b, picks[b]) for a, b in couples]
+
+    rows = []
+    while open_pairs:
+        a, i, b, j = wanted = next(iter(open_pairs))
+        candidates = []
+        for _ in range(200):
+            picks = [int(dice.random() * len(column)) for column in columns]
+            picks[a], picks[b] = i, j
+            if where(as_row(picks)):
+                candidates.append(picks)
+                if len(candidates) == 12:
+                    break
+        del open_pairs[wanted]
+        if candidates:  # Otherwise no allowed row has this pair.
+            best = max(candidates, key=lambda picks: sum(pair in open_pairs for pair in pairs(picks)))
+            rows.append(as_row(best))
+            for pair in pairs(best):
+                open_pairs.pop(pair, None)
+    return rows
