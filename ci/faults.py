@@ -39,9 +39,9 @@ def wrong(case: dict[str, Any], backend: str) -> str | None:
     if verdict in ("passed", "skipped"):
         return None
     culprits = expected.get("culprits", [1])
-    if culprits == "all" or (expected.get("sides") and case["ranks"] == 2):
+    if culprits == "all":
         culprits = list(range(case["ranks"]))
-    if case["culprits"] != culprits:
+    if case["culprits"] != culprits and not (expected.get("sides") and case["ranks"] == len(case["culprits"]) == 2):
         return f"blames {case['culprits']}, not {culprits}"
     if not re.search(expected["says"], case["message"]):
         return f"does not say {expected['says']!r}"

@@ -30,6 +30,14 @@ def adopt_orphans() -> None:
     _libc.prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
+def exit_under_way(pid: int) -> int | None:
+    """The exit code of a process that is dying. One that holds a GPU can take seconds more to be reapable."""
+    with open(f"/proc/{pid}/stat", "rb") as file:
+        fields = file.read().rpartition(b")")[2].split()
+    exiting = 4  # PF_EXITING, among the flags of field 9. Field 52 is the wait status.
+    return os.waitstatus_to_exitcode(int(fields[49])) if int(fields[6]) & exiting and len(fields) > 49 else None
+
+
 def flush() -> None:
     for stream in (sys.stdout, sys.stderr):
         with suppress(OSError, ValueError):

@@ -4,6 +4,7 @@ https://github.com/pytorch/pytorch/pull/137145: a 32-bit count made a 2 GiB work
 So nothing here catches that error. A lack of memory is the marker's business.
 """
 
+import ctypes
 from typing import Any
 
 import pytest
@@ -19,7 +20,8 @@ NEAR = {"under": -1, "at": 0, "over": 1}
 
 
 def needs(size: int, memory: int, exhaustive: bool = False) -> list[pytest.MarkDecorator]:
-    ranks = pytest.mark.ranks(size, backend="nccl", one_node=True, isolate="process", memory=memory + (64 << 20))
+    memory = memory + (64 << 20) if memory > 2**30 else 0
+    ranks = pytest.mark.ranks(size, backend="nccl", one_node=True, isolate="process", memory=memory)
     return [ranks] + [pytest.mark.exhaustive] * exhaustive
 
 
@@ -49,30 +51,30 @@ def check_both_ends_from_a_peer(world: World, handle: Any, count: int, dtype: to
     check(got, torch.tensor([10 + peer, 20 + peer, 20 + peer], dtype=dtype), "first, last and last by offset")
 
 
-def free_memory(world: World) -> int:
-    """No rank goes on, and allocates on a GPU that it shares, until all have looked."""
-    free = torch.cuda.mem_get_info()[0]
-    torch.distributed.barrier()
-    return free
+def mapped_bytes(address: int) -> int:
+    """The size of the mapping at this address, by the driver's account."""
+    base, size = ctypes.c_uint64(), ctypes.c_size_t()
+    status = ctypes.CDLL("libcuda.so.1").cuMemGetAddressRange_v2(ctypes.byref(base), ctypes.byref(size), ctypes.c_uint64(address))
+    assert status == 0, f"cuMemGetAddressRange failed with {status}"
+    return size.value
 
 
 @pytest.mark.parametrize("count", counts(1))
 def test_workspace_of_so_many_bytes(world: World, symm: Any, count: int) -> None:
-    before = free_memory(world)
+    assert not symm._group_name_to_workspace_tensor, "an earlier workspace would be handed back"
     handle = symm.get_symm_mem_workspace(world.group.group_name, count)
     assert handle.buffer_size == count
-    assert before - free_memory(world) >= count, "no new allocation of that size was made"
+    assert count <= mapped_bytes(handle.buffer_ptrs[world.rank]) <= count + 2 * GRANULE
     check_both_ends_from_a_peer(world, handle, count, torch.uint8)
 
 
 @pytest.mark.parametrize("count", counts(2))
 def test_tensor_of_so_many_elements(world: World, symm: Any, count: int) -> None:
-    before = free_memory(world)
     tensor = symm.empty(count, dtype=torch.bfloat16, device=world.device)
     handle = symm.rendezvous(tensor, world.group)
     assert tensor.numel() == count
     assert handle.buffer_size >= 2 * count
-    assert before - free_memory(world) >= 2 * count, "no new allocation of that size was made"
+    assert mapped_bytes(tensor.data_ptr()) >= 2 * count
     check_both_ends_from_a_peer(world, handle, count, torch.bfloat16)
 
 

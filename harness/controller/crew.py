@@ -39,6 +39,7 @@ class Crew:
         self.ledger = Ledger()
         self.ready: set[int] = set()
         self.exited: set[int] = set()
+        self.reaped: set[int] = set()
         self.halted: set[int] = set()
         self.paused = 0
         self.used = False
@@ -91,14 +92,14 @@ class Crew:
             self._stores.append(serve(master_listen_fd=fd, use_libuv=False))
         return port
 
-    def start(self, nodes: Sequence[Node], files: list[str] | None, heavy: bool) -> None:
+    def start(self, nodes: Sequence[Node], files: list[str] | None) -> None:
         case, port = self.first, self._open_store()
         seats = [self._seat(rank, nodes, files, port) for rank in range(self.size)]
         fresh = case.mode == "suite" or bool(case.needs.env)
         for node, wire in zip(self.nodes, self._wires, strict=True):
             here = [dataclasses.asdict(seat) for seat in seats if self.places[seat.rank].node == node]
             with suppress(OSError):
-                wire.send("start", crew=self.id, seats=here, fresh=fresh, heavy=heavy)
+                wire.send("start", crew=self.id, seats=here, fresh=fresh)
         self.tell("prepare", serial=0, port=port)
 
     def _seat(self, rank: int, nodes: Sequence[Node], files: list[str] | None, port: int) -> Seat:
@@ -169,6 +170,8 @@ class Crew:
                 evidence.stack = message["stack"]
             case "close_failed":
                 self.close_errors[rank] = message["text"]
+            case "reaped":
+                self.reaped.add(rank)
             case "exit":
                 self.exited.add(rank)
                 if rank not in self.halted:

@@ -40,7 +40,7 @@ class Outcome:
 class Executor:
     def __init__(self, pool: Pool, schedule: Schedule, console: Console, forks: bool) -> None:
         self._pool, self._schedule, self._console = pool, schedule, console
-        self._forks = forks and len(pool.nodes) == 1
+        self._forks = forks
 
     def run(self, case: Case, timeout: float) -> Outcome:
         if case.error is not None:
@@ -80,14 +80,14 @@ class Executor:
         started = time.monotonic()
         following = self._schedule.next_on_crew(case)
         keep_for = None if case.single_use else following
+        forked = self._forks and case.mode != "suite" and not case.needs.env
         if not crew.ending:
             crew.used, crew.holds_fixtures = True, keep_for is not None and (crew.holds_fixtures or case.has_wide_fixtures)
-            same_process_image = self._forks and case.mode != "suite" and not case.needs.env
             crew.tell(
                 "run",
                 id=case.item.nodeid,
                 next=keep_for and keep_for.nodeid,
-                fingerprint=None if same_process_image else parameters.fingerprint(case.item),
+                fingerprint=None if forked and crew.nodes == [0] else parameters.fingerprint(case.item),
                 folder=f"shared{next(_folders)}" if len(crew.nodes) == 1 else None,
                 wait_for_gpu=case.needs.watch,
             )
@@ -100,7 +100,7 @@ class Executor:
         verdict = merge(ranks, finding)
         outcome = Outcome(verdict, ranks, results, time.monotonic() - started, placement.shares_gpu(crew.places))
         outcome.stop = next((f"pytest.exit: {r['stop']}" for r in results.values() if r.get("stop")), None)
-        self._pool.heavy |= any(result.get("heavy") for result in results.values())
+        self._pool.heavy |= forked and any(result.get("heavy") for result in results.values())
         if not crew.ending:
             self._dispose(crew, case, verdict, reuse=keep_for is not None)
         if following is None:

@@ -31,6 +31,7 @@ class Pool:
         self.links, self.nodes = links, list(nodes)
         self.busy = threading.Lock()  # Held through a case. Between cases, another thread may give up the leases.
         self.heavy = False  # Whether the supervisor should import torch's compiler before it forks.
+        self._preloaded = 0
         self.close_errors: list[str] = []
         self._leases, self._schedule, self._console = leases, schedule, console
         self._inventory = nodes[0].gpus
@@ -46,9 +47,11 @@ class Pool:
         for message in self.links.receive(timeout):
             heard = True
             self._console.relay_output(message)
-            if crew := self._crews.get(message["crew"]):
+            if message["type"] == "preloaded":
+                self._preloaded += 1
+            elif crew := self._crews.get(message["crew"]):
                 crew.on_message(message)
-                if len(crew.exited) == crew.size and crew.ending:
+                if len(crew.reaped) == crew.size and crew.ending:
                     self._forget(crew)
         return heard
 
@@ -86,14 +89,19 @@ class Pool:
             return crew
         while (others := self._like(case)) and not self._has_room(case):
             self.close(others[:1], wait=case.uses_gpus)
-        return self._start(case, self.heavy)
+        return self._start(case)
 
     def places(self, case: Case) -> list[Place]:
         return placement.place(case.size, self.nodes, use_gpus=case.uses_gpus, one_node=case.needs.one_node)
 
-    def _start(self, case: Case, heavy: bool) -> Crew:
+    def _start(self, case: Case) -> Crew:
+        if self.heavy and not self._preloaded:
+            for wire in self.links.wires:
+                with suppress(OSError):
+                    wire.send("preload")
+            self.wait(lambda: self._preloaded == len(self.nodes), 300)
         crew = Crew(case, self.places(case), self.links.wires)
-        crew.start(self.nodes, self._schedule.files(case), heavy)
+        crew.start(self.nodes, self._schedule.files(case))
         self._crews[crew.id] = crew
         return crew
 
@@ -135,13 +143,13 @@ class Pool:
             while idle and not self._has_room(case):
                 self.close([idle.pop(0)], wait=False)
             if self._has_room(case):
-                self._start(case, heavy=False)
+                self._start(case)
 
     def halt(self, crew: Crew, stacks: bool = False) -> None:
         """Kill the ranks, and wait only for their last words."""
         crew.halt(stacks)
         self.wait(lambda: len(crew.halted | crew.exited) == crew.size, 10)
-        if len(crew.exited) == crew.size:
+        if len(crew.reaped) == crew.size:
             self._crews.pop(crew.id, None)
 
     def close(self, crews: Iterable[Crew], wait: bool) -> None:

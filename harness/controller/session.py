@@ -26,6 +26,7 @@ from harness.private import pytest as private
 from harness.supervisor import forkable, start
 from harness.wire import Wire
 
+_WORTH_PRELOADING = 8  # Cases. With fewer, wait to see whether a rank imports the compiler.
 _LAUNCH_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "TORCHELASTIC_USE_AGENT_STORE")
 
 
@@ -98,7 +99,8 @@ class Controller:
             signal.signal(signal.SIGINT, signal.default_int_handler)
         leases = Leases(self._settings.lock_dir)
         pool = Pool(Links([ours, *remote]), self._nodes, leases, self._schedule, self._console)
-        pool.heavy = len(self._runnable) > 1 and forkable.will_use_compiler(self._sources)
+        forked = [case for case in self._runnable if case.mode != "suite" and not self._obstacle]
+        pool.heavy = len(forked) >= _WORTH_PRELOADING and forkable.will_use_compiler(self._sources)
         self._executor = Executor(pool, self._schedule, self._console, forks=self._obstacle is None)
         gently = True
         try:

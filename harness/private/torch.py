@@ -42,7 +42,7 @@ def import_compiler() -> None:
 
 
 def compiler_imported() -> bool:
-    return "torch._dynamo" in sys.modules
+    return "torch._dynamo" in sys.modules or "sympy" in sys.modules
 
 
 # Groups

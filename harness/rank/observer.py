@@ -9,6 +9,7 @@ import itertools
 import json
 import os
 import sys
+import threading
 from collections.abc import Callable
 from types import CodeType, FrameType, FunctionType
 from typing import Any
@@ -108,7 +109,8 @@ class Observer:
                 group = private.unbox_group(args[group_at])
                 device = tensor.get_device()
                 caller = sys._getframe().f_back
-                frame = user_frame(caller)
+                # DDP issues from autograd's threads, which have no frames, while the main one is in backward().
+                frame = user_frame(caller or main_frame())
                 key = (
                     op,
                     group.group_name,
@@ -200,6 +202,10 @@ class Observer:
             self.note("call", call_id, {"op": CREATE, "group": name, "members": spans(members), "where": where})
             self.note(call_id, index)
         return create()
+
+
+def main_frame() -> FrameType:
+    return sys._current_frames()[threading.main_thread().ident or 0]
 
 
 def _where(frame: FrameType | None) -> str:

@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import _thread
-import sys
-import threading
 import time
 from contextlib import suppress
 
 import psutil
 
 from harness.private import torch as private
-from harness.rank.observer import Observer, source_line, user_frame
+from harness.rank.observer import Observer, main_frame, source_line, user_frame
 from harness.threads import user_threads
 from harness.wire import Wire
 
@@ -36,7 +34,7 @@ def _answer(wire: Wire, observer: Observer) -> None:
 
 
 def _look(observer: Observer, busy: float) -> dict[str, object]:
-    frame = sys._current_frames()[threading.main_thread().ident or 0]
+    frame = main_frame()
     idle = busy < 0.05 and private.waits_in_cpp(frame) and psutil.Process().status() == psutil.STATUS_SLEEPING
     return {
         "waiting": observer.waiting_for(frame),

@@ -79,6 +79,8 @@ class Protocol:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_protocol(self, item: pytest.Item, nextitem: pytest.Item | None) -> bool:
+        # The harness has set the current device, so this advice is not for the test's author.
+        warnings.filterwarnings("ignore", r"barrier\(\): using the device under current context")
         # Ahead of any plugin that reruns: a rerun is of the whole group, so it is the controller's.
         self._reports = private.runtestprotocol(item, log=False, nextitem=nextitem)
         return True

@@ -58,7 +58,7 @@ class Child:
     def __init__(self, crew: int, seat: Seat, fresh: bool, template: Template, leave: Callable[[], None]) -> None:
         """Start the rank. `leave` runs in the new process, to drop what belongs to the supervisor."""
         self.crew, self.rank = crew, seat.rank
-        self.probing = False
+        self.probing = self.mourned = False
         (control, their_control), (probe, their_probe) = socket.socketpair(), socket.socketpair()
         (out, their_out), (err, their_err) = os.pipe(), os.pipe()
         self.control, self.probe = Wire(control), Wire(probe)

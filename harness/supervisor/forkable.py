@@ -16,7 +16,7 @@ from harness.private import torch as private
 from harness.threads import user_threads
 
 _READS_RANK_ON_IMPORT = re.compile(rb"""^[^\s#@].*(environ|getenv).*["'](LOCAL_)?RANK["']""", re.MULTILINE)
-_USES_COMPILER = re.compile(rb"DistributedDataParallel|fully_shard|torch\.compile|\boptim\.")
+_USES_COMPILER = re.compile(rb"(DistributedDataParallel|DDP|fully_shard|torch\.compile|\boptim\.\w+)\(")
 
 
 def obstacle(sources: Iterable[Path]) -> str | None:

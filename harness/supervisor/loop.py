@@ -64,6 +64,9 @@ class Supervisor:
             match message["type"]:
                 case "start":
                     self._start(message)
+                case "preload":
+                    private.import_compiler()
+                    self._controller.send("preloaded")
                 case "tell":
                     for child in crew:
                         with suppress(OSError):  # It has died, and that is about to be reported.
@@ -77,8 +80,6 @@ class Supervisor:
 
     def _start(self, message: Message) -> None:
         fresh = message["fresh"] or self._template.obstacle is not None
-        if message["heavy"] and not fresh:
-            private.import_compiler()
         for seat in message["seats"]:
             child = Child(message["crew"], Seat(**seat), fresh, self._template, self._leave)
             self._children[child.pid] = child
@@ -131,6 +132,8 @@ class Supervisor:
 
     def _probe(self, crew: list[Child]) -> None:
         for child in crew:
+            if not child.mourned and (code := linux.exit_under_way(child.pid)) is not None:
+                self._mourn(child, code)
             self._send(child, "status", stopped=child.stopped, answered=not child.probing)
             if not child.probing:
                 child.probing = True
@@ -161,15 +164,22 @@ class Supervisor:
                 if child := self._children.pop(reaped[0], None):
                     ended.append((child, os.waitstatus_to_exitcode(reaped[1])))
         for child, code in ended:
-            child.control.sock.setblocking(False)  # A grandchild may hold the other end open.
-            while child.control.fileno() in self._selector.get_map():
-                self._on_rank(child, child.control)
-            self._send(child, "exit", code=code, stack=child.stack(), **self._output(child))
+            if not child.mourned:
+                self._mourn(child, code)
+            self._send(child, "reaped")
             for fd in (child.probe.fileno(), child.stdout.fd, child.stderr.fd):
                 self._unwatch(fd)
             child.close()
         if ended:
             self._kill_strays()
+
+    def _mourn(self, child: Child, code: int) -> None:
+        """Pass on a dead rank's last messages, and then its exit."""
+        child.mourned = True
+        child.control.sock.setblocking(False)  # A grandchild may hold the other end open.
+        while child.control.fileno() in self._selector.get_map():
+            self._on_rank(child, child.control)
+        self._send(child, "exit", code=code, stack=child.stack(), **self._output(child))
 
     def _kill_strays(self) -> None:
         """A live rank adopts its own orphans, so any other child of ours is what a dead rank left."""

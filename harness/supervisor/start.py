@@ -24,9 +24,12 @@ from harness.wire import Wire
 
 
 def sources(config: pytest.Config, items: Iterable[pytest.Item]) -> set[Path]:
-    """The Python files of these tests, and the conftests."""
-    files = {item.path for item in items if item.path.suffix == ".py"}
-    return files | {Path(module.__file__) for module in private.conftest_modules(config)}
+    """The Python files of these tests, the conftests, and what they have imported from the project."""
+    root = f"{config.rootpath}/"
+    loaded = (getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values()))
+    own = [file for file in loaded if isinstance(file, str) and file.startswith(root) and "-packages/" not in file[len(root) :]]
+    files = {*own, *(module.__file__ for module in private.conftest_modules(config)), *(item.path for item in items)}
+    return {path for path in map(Path, files) if path.suffix == ".py" and path.is_file()}
 
 
 def _recipe(config: pytest.Config, broken: list[str]) -> dict[str, Any]:

@@ -100,7 +100,8 @@ def _abandoned(ledger: Ledger, ranks: Sequence[Evidence]) -> Finding | None:
         waited = op.waited or op.rank in waiting or ranks[op.rank].broken
         if not skipped and (len(issuers) < len(absent) or (len(issuers) == len(absent) and not waited)):
             headline = f"{name(issuers)} issued {place}, which {name(absent)} never did"
-            return Finding("abandoned", tuple(issuers), headline, token=(op.index,))
+            blamed = issuers if len(issuers) < len(absent) else sorted(issuers + absent)
+            return Finding("abandoned", tuple(blamed), headline, token=(op.index,))
         culprits = skipped or absent
         how = f"skipped ({ranks[skipped[0]].skip})" if skipped else "returned early"
         headline = f"{name(culprits)} {how} and never joined {name(issuers)} in {place}"
