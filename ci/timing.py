@@ -45,6 +45,7 @@ def run(command: list[str], source: str, count: int, head: str = HEAD, may_fail:
         Path(folder, "test_it.py").write_text(head + source)
         Path(folder, "pytest.ini").touch()
         environ = os.environ | {"COUNT": str(count), "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"} | env
+        environ.pop("PYTHONDONTWRITEBYTECODE", None)
         began = time.perf_counter()
         process = subprocess.Popen([*command, "-q", "test_it.py"], cwd=folder, env=environ, stdout=log, stderr=log)
         _, status, usage = os.wait4(process.pid, 0)

@@ -30,6 +30,13 @@ def adopt_orphans() -> None:
     _libc.prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
+def wake_without_preempting() -> None:
+    """gloo's I/O thread spins on a lock. Woken on the holder's core, it would spin away a whole time slice."""
+    with suppress(OSError):
+        if os.sched_getscheduler(0) == os.SCHED_OTHER:
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+
 def exit_under_way(pid: int) -> int | None:
     """The exit code of a process that is dying. One that holds a GPU can take seconds more to be reapable."""
     with open(f"/proc/{pid}/stat", "rb") as file:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import gc
 import os
+import sys
 from collections.abc import Generator, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from typing import Any
 
 import pytest
@@ -22,6 +24,19 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 
 @contextmanager
+def _without_gc() -> Iterator[None]:
+    """Importing torch makes a million objects and no garbage, and collecting among them takes a fifth of the time."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.freeze()
+            gc.enable()
+
+
+@contextmanager
 def _importing_tests(launch: Any) -> Iterator[None]:
     """The controller imports conftests and test modules only to list the tests, and to fork ranks."""
     with ExitStack() as stack:
@@ -30,7 +45,8 @@ def _importing_tests(launch: Any) -> Iterator[None]:
             os.environ[_NVML_CHECK] = "1"
             stack.callback(os.environ.pop, _NVML_CHECK, None)
         if launch.harness_workers and not launch.harness_in_rank:
-            from harness.private.torch import pretend_groups
+            with _without_gc():
+                from harness.private.torch import pretend_groups
 
             # torchrun suites may call init_process_group() on import, and only ranks may join that group.
             stack.enter_context(pretend_groups(launch.harness_workers))
@@ -93,9 +109,16 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
                 metafunc.parametrize(marker.SIZE_PARAMETER, sizes, ids=[f"{size}ranks" for size in sizes])
 
 
+def _will_import_torch_for_cases(collector: pytest.Collector) -> bool:
+    if "torch" in sys.modules or not isinstance(collector, pytest.Module) or not os.access(collector.path, os.R_OK):
+        return False
+    return b"mark.ranks" in collector.path.read_bytes()
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_make_collect_report(collector: pytest.Collector) -> Generator[None, Any, Any]:
-    report = yield
+    with _without_gc() if _will_import_torch_for_cases(collector) else nullcontext():
+        report = yield
     if report.failed:
         collector.config.stash[options.ORIGIN].broken_collectors.append(report.nodeid)
     return report

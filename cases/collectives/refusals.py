@@ -4,24 +4,49 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-import torch
-
 from ..known_bugs import TORCH
+from .forms import POINT_TO_POINT
 from .job import Job
+
+ON_GLOO_SINCE = {"reduce_scatter": (2, 8), "all_to_all": (2, 13)}
+_NOT_CONTIGUOUS = "contiguous|non-overlapping and dense"
+_GLOO_WANTS_CONTIGUOUS = {"all_to_all_single", "all_to_all_uneven", *POINT_TO_POINT}
+# gloo computes these wrongly on a view with gaps, so a refusal would be a fix.
+_GLOO_SHOULD_REFUSE_GAPS = {"all_reduce", "reduce", "broadcast", "scatter", "reduce_scatter"}
+_GLOO_LACKS_COMPLEX = {
+    "gather",
+    "all_gather_in_a_block",
+    "functional_all_gather",
+    "functional_all_gather_coalesced",
+    "functional_all_to_all",
+    "functional_broadcast",
+}
 
 
 def _allowed(backend: str, op: str, job: Job) -> Iterator[str]:
-    if job.layout not in ("contiguous", "offset") and not op.startswith("functional"):
-        yield "contiguous|non-overlapping and dense"
-    if backend == "gloo" and job.dtype.is_complex:
-        yield "Invalid scalar type"
-    assert torch and TORCH
+    has_gaps = job.layout in ("strided", "column")
+    permuted = job.layout in ("transposed", "channels_last")
+    if op.startswith("functional"):
+        if (has_gaps or permuted) and TORCH < (2, 13):
+            yield f"{_NOT_CONTIGUOUS}|^$"  # A bare assert, in torch 2.6.
+    elif backend == "nccl":
+        if has_gaps:
+            yield _NOT_CONTIGUOUS
+    elif ((has_gaps or permuted) and op in _GLOO_WANTS_CONTIGUOUS) or (has_gaps and op in _GLOO_SHOULD_REFUSE_GAPS):
+        yield _NOT_CONTIGUOUS
+    if backend == "gloo":
+        if TORCH < ON_GLOO_SINCE.get(op, ()):
+            yield "does not support"
+        if job.dtype.is_complex and (op in _GLOO_LACKS_COMPLEX or TORCH < (2, 11)):
+            yield "Invalid scalar type"
+        if job.reduce == "avg" and TORCH < (2, 11):
+            yield "Cannot use ReduceOp.AVG"
 
 
 @contextmanager
 def unless_unsupported(backend: str, op: str, job: Job) -> Iterator[None]:
     try:
         yield
-    except (RuntimeError, ValueError, TypeError, NotImplementedError) as error:
+    except (RuntimeError, ValueError, TypeError, AssertionError) as error:
         if not any(re.search(words, str(error)) for words in _allowed(backend, op, job)):
             raise

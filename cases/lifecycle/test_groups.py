@@ -37,7 +37,7 @@ def test_destroying_a_subgroup_spares_the_others(world: World) -> None:
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("members", [[0, 2], [0, 1, 1]], ids=["outside_the_world", "too_many"])
 def test_impossible_members_are_refused(world: World, members: list[int]) -> None:
-    with pytest.raises(ValueError, match=r"range|world size|duplicate"):
+    with pytest.raises(ValueError, match=r"range|world.size|duplicate"):
         dist.new_group(members)
     check_sums(world)
 

@@ -2,7 +2,6 @@
 
 import os
 import time
-from datetime import timedelta
 
 import pytest
 import torch
@@ -45,15 +44,20 @@ def test_a_second_init_is_refused_and_harms_nothing(world: World) -> None:
     check_sums(world)
 
 
-@pytest.mark.ranks(2, init=False, timeout=10)
-@pytest.mark.parametrize("store", ["new_store", "same_store"])
+@pytest.mark.parametrize(
+    "store",
+    [
+        pytest.param("new_store", marks=pytest.mark.ranks(2, init=False)),
+        pytest.param("same_store", marks=pytest.mark.ranks(2, init=False, timeout=5)),
+    ],
+)
 def test_init_again_after_destroy(world: World, store: str) -> None:
     """https://github.com/pytorch/pytorch/issues/55967"""
     base = a_store()
     for attempt in range(3):
         time.sleep(0.1 * (attempt == world.rank + 1))  # A late rank leaves its peer time to read stale keys.
         used = base if store == "same_store" else dist.PrefixStore(str(attempt), base)
-        dist.init_process_group(world.backend, store=used, rank=world.rank, world_size=2, timeout=timedelta(seconds=4))
+        dist.init_process_group(world.backend, store=used, rank=world.rank, world_size=2)
         check_sums(world)
         dist.barrier()
         dist.destroy_process_group()

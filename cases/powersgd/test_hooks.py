@@ -12,6 +12,13 @@ from ..oracle import check, values
 from .trainer import PRECISIONS, Trainer
 
 
+@pytest.fixture(autouse=True)
+def no_gpu_for_gloo(world: World, monkeypatch: pytest.MonkeyPatch) -> None:
+    """test_a_cpu_model_trains_beside_a_gpu has that matter to itself."""
+    if world.backend == "gloo":
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+
+
 @pytest.mark.matrix(
     precision=PRECISIONS,
     rank=[1, 2, 4],
@@ -61,9 +68,7 @@ def test_tensors_of_one_shape_may_be_batched(world: World) -> None:
         pytest.param("gloo", marks=pytest.mark.ranks(2, backend="gloo", timeout=5)),
     ],
 )
-def test_several_buckets(world: World, backend: str, monkeypatch: pytest.MonkeyPatch) -> None:
-    if backend == "gloo":  # test_a_cpu_model_trains_beside_a_gpu has that matter to itself.
-        monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+def test_several_buckets(world: World, backend: str) -> None:
     trainer = Trainer(world, shapes=dict.fromkeys("abcdef", (64, 64)), bucket_cap_mb=0.01)
     trainer.check_steps(2)
     time.sleep(0.2 * world.rank)  # So that rank 0 has every bucket in flight at once.

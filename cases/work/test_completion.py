@@ -14,6 +14,7 @@ from harness import World
 
 from ..collectives.forms import FORMS
 from ..collectives.job import Job, wait
+from ..collectives.refusals import ON_GLOO_SINCE
 from ..known_bugs import TORCH
 from ..oracle import check
 from .gate import becomes_true, issue_held
@@ -25,7 +26,7 @@ pytestmark = pytest.mark.ranks(2)
 
 @pytest.fixture(params=OPS)
 def op(request: pytest.FixtureRequest, world: World) -> str:
-    if world.backend == "gloo" and request.param in ("all_to_all", "reduce_scatter") and TORCH < (2, 8):
+    if world.backend == "gloo" and TORCH < ON_GLOO_SINCE.get(request.param, ()):
         pytest.skip("this torch has no such collective on gloo")
     return str(request.param)
 

@@ -8,9 +8,9 @@ import socket
 from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
-from functools import partial
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
 from harness.controller import placement
@@ -84,12 +84,9 @@ class Crew:
         family = socket.AF_INET6 if both else socket.AF_INET
         listener = socket.create_server((self._listen_on, 0), family=family, dualstack_ipv6=both, backlog=1024)
         port = listener.getsockname()[1]
-        serve = partial(dist.TCPStore, "127.0.0.1", port, is_master=True, wait_for_workers=False)
-        fd = listener.detach()
-        try:
-            self._stores.append(serve(master_listen_fd=fd))
-        except NotImplementedError:  # In torch 2.6, only the older server takes a socket that is already bound.
-            self._stores.append(serve(master_listen_fd=fd, use_libuv=False))
+        # Before torch 2.8, only the older server takes a socket that is already bound.
+        server: Any = {"master_listen_fd": listener.detach(), "use_libuv": torch.__version__ >= "2.8"}
+        self._stores.append(dist.TCPStore("127.0.0.1", port, is_master=True, wait_for_workers=False, **server))
         return port
 
     def start(self, nodes: Sequence[Node], files: list[str] | None) -> None:

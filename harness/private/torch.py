@@ -144,7 +144,8 @@ def clear_caches() -> None:
     meshes = sys.modules["torch.distributed.device_mesh"]._mesh_resources
     meshes.__init__()
     if tensor := sys.modules.get("torch.distributed.tensor"):
-        tensor.DTensor._op_dispatcher.sharding_propagator.propagate_op_sharding.cache_clear()
+        sharding = tensor.DTensor._op_dispatcher.sharding_propagator.propagate_op_sharding
+        getattr(sharding, "cache", sharding).cache_clear()
         if hasattr(_C, "_clear_DTensor_sharding_propagator_cache"):
             _C._clear_DTensor_sharding_propagator_cache()
         for clear in _dtensor_caches(len(sys.modules)):

@@ -222,5 +222,5 @@ def _reduce_op(boxed: Any, caller: FrameType | None) -> int | None:
         if caller is None or caller.f_globals is not vars(dist.distributed_c10d):
             return None
         op = caller.f_locals.get("op")
-        op = op.op if isinstance(op, dist.ReduceOp) else op
+        op = getattr(op, "op", op)
         return int(op) if isinstance(op, dist.ReduceOp.RedOpType) else None

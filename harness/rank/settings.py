@@ -16,7 +16,8 @@ from harness.private import torch as private
 
 Knob = tuple[Callable[[], Any], Callable[[Any], object]]
 # Read once a process, so putting the variable back doesn't undo the change.
-_READ_ONCE = ("NCCL_", "TORCH_NCCL_", "CUDA_VISIBLE_DEVICES", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
+_READ_ONCE = (b"NCCL_", b"TORCH_NCCL_", b"CUDA_VISIBLE_DEVICES", b"PYTORCH_CUDA_ALLOC_CONF", b"PYTORCH_ALLOC_CONF")
+_ENVIRON: dict[bytes, bytes] = os.environ._data  # type: ignore[attr-defined]  # Read 50 times faster than os.environ.
 _UNREADABLE = object()
 
 
@@ -77,7 +78,7 @@ def _read(knob: Knob) -> object:
 class Snapshot:
     def __init__(self) -> None:
         self._on_gpu = torch.cuda.is_initialized()
-        self._env = dict(os.environ)
+        self._env = dict(_ENVIRON)
         self._values = {knob: _read(knob) for knob in _KNOBS + _GPU_KNOBS * self._on_gpu}
         self._seeds = {knob: knob[0]() for knob in _SEEDS + [_GPU_SEED] * self._on_gpu}
 
@@ -85,12 +86,12 @@ class Snapshot:
         """Take on what has changed since `earlier`: it was a wider-scoped fixture's doing, and stays."""
         for name in earlier._changed_env():
             self._env.pop(name, None)
-            if name in os.environ:
-                self._env[name] = os.environ[name]
+            if name in _ENVIRON:
+                self._env[name] = _ENVIRON[name]
         self._values |= {knob: now for knob, then in earlier._values.items() if (now := _read(knob)) != then}
 
-    def _changed_env(self) -> set[str]:
-        return {name for name, _ in self._env.items() ^ os.environ.items()} - {"PYTEST_CURRENT_TEST"}
+    def _changed_env(self) -> set[bytes]:
+        return {name for name, _ in self._env.items() ^ _ENVIRON.items()} - {b"PYTEST_CURRENT_TEST"}
 
     def has_lasting_change(self) -> bool:
         return any(name.startswith(_READ_ONCE) for name in self._changed_env())
@@ -99,9 +100,9 @@ class Snapshot:
         """Put everything back, and say whether that worked."""
         for name in self._changed_env():
             if name in self._env:
-                os.environ[name] = self._env[name]
+                os.environb[name] = self._env[name]
             else:
-                del os.environ[name]
+                del os.environb[name]
         try:
             for knob, value in self._values.items():
                 if _read(knob) != value:

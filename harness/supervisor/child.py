@@ -74,6 +74,7 @@ class Child:
                 os.setpgid(0, 0)
                 linux.die_with_parent(supervisor, signal.SIGKILL)
                 linux.adopt_orphans()
+                linux.wake_without_preempting()
                 os.dup2(their_out, 1)
                 os.dup2(their_err, 2)
                 os.dup2(nothing := os.open(os.devnull, os.O_RDONLY), 0)
