@@ -15,13 +15,14 @@ def every_row(dimensions: Dimensions, where: Callable[[Row], bool]) -> list[Row]
 
 
 def pairwise(dimensions: Dimensions, where: Callable[[Row], bool]) -> list[Row]:
-    """Few rows that between them hold every allowed pair of values."""
+    """Few rows that between them hold every allowed pair of values, on as few ranks as that leaves open."""
     columns = [list(values) for values in dimensions.values()]
     couples = list(itertools.combinations(range(len(columns)), 2))
     open_pairs = {
         (a, i, b, j): None for a, b in couples for i in range(len(columns[a])) for j in range(len(columns[b]))
     }
     dice = random.Random(0)
+    costly = next(index for index, name in enumerate(dimensions) if name in ("team", "size"))
 
     def as_row(picks: list[int]) -> Row:
         return {name: column[pick] for name, column, pick in zip(dimensions, columns, picks, strict=True)}
@@ -35,6 +36,8 @@ def pairwise(dimensions: Dimensions, where: Callable[[Row], bool]) -> list[Row]:
         candidates = []
         for _ in range(200):
             picks = [int(dice.random() * len(column)) for column in columns]
+            if dice.random() < 0.5:
+                picks[costly] = 0
             picks[a], picks[b] = i, j
             if where(as_row(picks)):
                 candidates.append(picks)
@@ -42,7 +45,7 @@ def pairwise(dimensions: Dimensions, where: Callable[[Row], bool]) -> list[Row]:
                     break
         del open_pairs[wanted]
         if candidates:  # Otherwise no allowed row has this pair.
-            best = max(candidates, key=lambda picks: sum(pair in open_pairs for pair in pairs(picks)))
+            best = max(candidates, key=lambda picks: (sum(pair in open_pairs for pair in pairs(picks)), -picks[costly]))
             rows.append(as_row(best))
             for pair in pairs(best):
                 open_pairs.pop(pair, None)

@@ -21,6 +21,14 @@ _GLOO_LACKS_COMPLEX = {
     "functional_all_to_all",
     "functional_broadcast",
 }
+_NCCL_LACKS_COMPLEX = {
+    "gather",
+    "reduce_scatter",
+    "reduce_scatter_tensor",
+    "functional_all_gather_coalesced",
+    "functional_all_reduce_coalesced",
+    "functional_all_to_all",
+}
 
 
 def _allowed(backend: str, op: str, job: Job) -> Iterator[str]:
@@ -30,11 +38,18 @@ def _allowed(backend: str, op: str, job: Job) -> Iterator[str]:
         if (has_gaps or permuted) and TORCH < (2, 13):
             yield f"{_NOT_CONTIGUOUS}|^$"  # A bare assert, in torch 2.6.
     elif backend == "nccl":
-        if has_gaps:
+        if has_gaps or (permuted and op not in POINT_TO_POINT):
             yield _NOT_CONTIGUOUS
     elif ((has_gaps or permuted) and op in _GLOO_WANTS_CONTIGUOUS) or (has_gaps and op in _GLOO_SHOULD_REFUSE_GAPS):
         yield _NOT_CONTIGUOUS
-    if backend == "gloo":
+    if backend == "nccl":
+        if op == "all_gather_coalesced":
+            yield "does not support allgather_coalesced"
+        if job.reduce in ("band", "bor", "bxor"):
+            yield r"Cannot use ReduceOp\.B\w+ with NCCL"
+        if job.dtype.is_complex and op in _NCCL_LACKS_COMPLEX:
+            yield "ComplexFloat"
+    else:
         if TORCH < ON_GLOO_SINCE.get(op, ()):
             yield "does not support"
         if job.dtype.is_complex and (op in _GLOO_LACKS_COMPLEX or TORCH < (2, 11)):

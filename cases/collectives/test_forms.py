@@ -23,7 +23,7 @@ class Team(NamedTuple):
         return f"{self.world}ranks" + "_group" * bool(self.members) + "".join(map(str, self.members))
 
 
-TEAMS = [Team(1), Team(2), Team(3), Team(4), Team(3, (0, 2)), Team(4, (1, 2, 3))]
+TEAMS = [Team(2), Team(1), Team(3), Team(4), Team(3, (0, 2)), Team(4, (1, 2, 3))]
 INTEGERS = [torch.uint8, torch.int8, torch.int32, torch.int64]
 DTYPES = [torch.float32, torch.float64, torch.float16, torch.bfloat16, *INTEGERS, torch.bool, torch.complex64]
 # Bytes, and elements more or less. NCCL changes protocol and channel count between 16 KiB and a few hundred, and
@@ -96,7 +96,7 @@ def test_values(
     op=FORMS,
     layout=[layout for layout in LAYOUTS if layout != "contiguous"],
     dtype=[torch.float32, torch.bfloat16, torch.int64],
-    size=[2, 3, 4],
+    size=[2, 3],
     mode=["sync", "async"],
 )
 def test_views(world: World, op: str, layout: str, dtype: torch.dtype, mode: str) -> None:

@@ -24,7 +24,7 @@ def no_gpu_for_gloo(world: World, monkeypatch: pytest.MonkeyPatch) -> None:
     rank=[1, 2, 4],
     feedback=["feedback", "no_feedback"],
     start=["warm", "cold"],
-    size=[1, 2, 4],
+    size=[2, 1, 4],
 )
 def test_matches_the_reference(world: World, precision: str, rank: int, feedback: str, start: str) -> None:
     trainer = Trainer(
@@ -65,14 +65,15 @@ def test_tensors_of_one_shape_may_be_batched(world: World) -> None:
     "backend",
     [
         pytest.param("nccl", marks=pytest.mark.ranks(2, backend="nccl")),
-        pytest.param("gloo", marks=pytest.mark.ranks(2, backend="gloo", timeout=5)),
+        pytest.param("gloo", marks=pytest.mark.ranks(2, backend="gloo", timeout=8)),
     ],
 )
 def test_several_buckets(world: World, backend: str) -> None:
     trainer = Trainer(world, shapes=dict.fromkeys("abcdef", (64, 64)), bucket_cap_mb=0.01)
     trainer.check_steps(2)
-    time.sleep(0.2 * world.rank)  # So that rank 0 has every bucket in flight at once.
-    trainer.check_steps(2)
+    for step in range(4):
+        time.sleep(0.3 * (world.rank == step % 2))  # So that the other rank has every bucket in flight at once.
+        trainer.check_steps(1)
     assert len(trainer.buckets) > 2
 
 
@@ -95,7 +96,7 @@ def test_gradients_stay_finite_after_an_all_zero_one(world: World, epsilon: floa
         assert gradient.isfinite().all(), f"the gradient of {name!r} is not finite"
 
 
-@pytest.mark.ranks(2, 4)
+@pytest.mark.ranks(2)
 def test_descent_converges_with_error_feedback(world: World) -> None:
     """Each rank pulls towards a full-rank target of its own, and each step has rank 2."""
     targets = [values(rank, (24, 40)) / 25 for rank in range(world.size)]

@@ -1,5 +1,6 @@
 """Signals, barriers and all-reduce over symmetric memory."""
 
+import itertools
 import time
 from typing import Any
 
@@ -64,9 +65,8 @@ def test_a_signal_stays_inside_the_pad(world: World, symm: Any, channel: str) ->
 
 @on(2, 4)
 @pytest.mark.parametrize("algorithm", ["one_shot_all_reduce", "two_shot_all_reduce_"])
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["float32", "bfloat16"])
-def test_all_reduce(world: World, symm: Any, algorithm: str, dtype: torch.dtype) -> None:
-    for count in (8, 1032, 1 << 20):
+def test_all_reduce(world: World, symm: Any, algorithm: str) -> None:
+    for dtype, count in itertools.product((torch.float32, torch.bfloat16), (8, 1032, 1 << 20)):
         tensor = symm.empty(count, dtype=dtype, device=world.device).copy_(values(world.rank, (count,), dtype))
         handle = symm.rendezvous(tensor, world.group)
         got = getattr(torch.ops.symm_mem, algorithm)(tensor, "sum", world.group.group_name)
@@ -77,7 +77,7 @@ def test_all_reduce(world: World, symm: Any, algorithm: str, dtype: torch.dtype)
         torch.cuda.synchronize()
 
 
-@on(2, timeout=6)
+@on(2, timeout=5)
 def test_rendezvous_on_a_subgroup_and_then_on_the_world(world: World, symm: Any) -> None:
     """https://github.com/pytorch/pytorch/issues/196082"""
     alone = dist.new_group([0])

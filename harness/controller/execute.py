@@ -63,9 +63,9 @@ class Executor:
         pool, limit = self._pool, timeout + _START_UP_ALLOWANCE
         while True:
             crew = pool.crew_for(case)
-            pool.look_ahead(case)
             in_time = pool.wait(lambda: len(crew.ready) == crew.size or crew.broken, 30 if crew.used else limit)  # noqa: B023
             if in_time and not crew.broken:
+                pool.look_ahead(case)
                 return crew, None
             if in_time and not crew.used:
                 pool.wait(lambda: all(rank.broken for rank in crew.ranks), GRACE)  # noqa: B023

@@ -36,15 +36,11 @@ class Case:
     error: str | None = None
     skip: str | None = None
     lacks_hardware: bool = False
+    alone: bool = False  # No other ranks of ours may be on its GPUs.
 
     @property
     def uses_gpus(self) -> bool:
         return self.backend == "nccl" or bool(self.needs.gpus or self.needs.memory)
-
-    @property
-    def alone(self) -> bool:
-        """No other ranks of ours may be on its GPUs."""
-        return self.needs.exclusive or bool(self.needs.memory)
 
     @property
     def single_use(self) -> bool:
@@ -106,6 +102,8 @@ def plan(item: pytest.Item, settings: Settings, nodes: Sequence[Node], backend: 
         elif case.skip == "needs a GPU" and case.backend == "nccl":
             case.skip = "needs NCCL, and there is no GPU"
         case.lacks_hardware = case.skip is not None
+    # Warm ranks take up to a third of the memory, so a case that needs under half can have them beside it.
+    case.alone = case.needs.exclusive or placement.lacks_memory(places, 2 * case.needs.memory) is not None
     return case
 
 

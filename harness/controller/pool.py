@@ -21,7 +21,8 @@ from harness.controller.schedule import Schedule
 from harness.verdict.words import name, sides
 
 _MOST_CPU_RANKS = 64
-_MOST_WARM_RANKS_A_GPU = 16
+_MOST_WARM_RANKS_A_GPU = 24
+_MOST_AHEAD = 3  # The driver makes contexts and communicators one at a time, so more gains nothing.
 _LEASE_QUANTUM = 3.0  # Starting ranks takes about a second, so don't hand over after every case.
 _CLOSE_WAIT = 60.0
 
@@ -83,6 +84,8 @@ class Pool:
         if case.alone:
             keep = next((crew for crew in self._live() if crew.first.key == case.key), None)
             self.close([crew for crew in self._crews.values() if crew is not keep], wait=True)
+        elif case.needs.memory:
+            self.close([crew for crew in self._crews.values() if crew.ending], wait=True)
         if matching := [crew for crew in self._live() if crew.first.key == case.key]:
             crew = max(matching, key=lambda crew: len(crew.ready) == crew.size)
             self._crews[crew.id] = self._crews.pop(crew.id)
@@ -114,9 +117,9 @@ class Pool:
             return case.size + sum(crew.size for crew in crews) <= _MOST_CPU_RANKS * len(self.nodes)
         places = self.places(case)
         load = placement.gpu_load(places + [place for crew in crews for place in crew.places])
-        # Idle ranks get at most a quarter of the memory.
+        # Idle ranks get at most a third of the memory.
         return all(
-            load[p.gpu.uuid] <= min(_MOST_WARM_RANKS_A_GPU, p.gpu.free // (4 * placement.RANK_MEMORY))
+            load[p.gpu.uuid] <= min(_MOST_WARM_RANKS_A_GPU, p.gpu.free // (3 * placement.RANK_MEMORY))
             for p in places
             if p.gpu
         )
@@ -125,7 +128,7 @@ class Pool:
         """Start the crews that the next cases need, in other processes, while this one runs."""
         if running.alone:
             return
-        depth = max(1, min(5, self._cores // running.size - 1))
+        depth = max(1, min(_MOST_AHEAD, self._cores // running.size - 1))
         wanted: Counter[str] = Counter()
         upcoming = self._schedule.upcoming(running, depth)
         keys = {case.key for case in (running, *upcoming)}

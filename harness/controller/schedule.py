@@ -9,7 +9,7 @@ import pytest
 
 from harness.controller.plan import Case
 
-_WORTH_ROTATING = 12
+_WORTH_ROTATING = 32  # Cases soon to come. Another crew costs as much as a dozen groups.
 
 
 class Schedule:
@@ -30,7 +30,9 @@ class Schedule:
 
     def rotates(self, case: Case) -> bool:
         """Whether several crews take turns, so that one makes its NCCL group while another runs."""
-        return case.key in self._rotating
+        if case.key not in self._rotating:
+            return False
+        return sum(other.key == case.key for other in self.upcoming(case, 2 * _WORTH_ROTATING)) >= _WORTH_ROTATING
 
     def upcoming(self, case: Case, count: int) -> list[Case]:
         if self.side_by_side:

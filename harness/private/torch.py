@@ -69,10 +69,6 @@ def group_count() -> int:
     return len(_c10d._world.pg_names)
 
 
-def is_coalescing() -> bool:
-    return bool(_c10d._world.pg_coalesce_state)
-
-
 def describe_group(group: dist.ProcessGroup) -> tuple[str, list[int], str] | None:
     """A name that all members share, the members by group rank, and the backends. None for a private group."""
     table = _c10d._world.pg_group_ranks
@@ -194,6 +190,7 @@ def beyond_reset() -> bool:
     rpc = sys.modules.get("torch.distributed.rpc")
     return bool(
         _symmetric_memory_used  # Its C++ caches go by group name.
+        or _c10d._world.pg_coalesce_state  # An exception in a coalescing block leaves NCCL's group call open.
         or getattr(rpc, "_init_counter", 0)
         or _C._len_torch_dispatch_stack()
         or _C._len_torch_function_stack() > (default_device() is not None)

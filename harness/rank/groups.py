@@ -24,7 +24,7 @@ class Groups:
         self._retired: list[dist.ProcessGroup] = []
         # Shutting a group down is nearly all sleep (20 ms on gloo, 400 ms on NCCL), so many go at once.
         # Until then a gloo group holds a socket for each peer, and a NCCL group about 16 MiB for each.
-        self._batch = 1 if seat.exclusive else max(2, (32 if seat.backend == "nccl" else 128) // seat.size)
+        self._batch = 1 if seat.exclusive else max(2, (96 if seat.backend == "nccl" else 128) // max(seat.size, 3))
 
     def renew(self, serial: int, port: int) -> None:
         """Call it only when every rank is through the last case: a peer may still be reading until then."""
@@ -45,8 +45,9 @@ class Groups:
         sys.excepthook = excepthook
         if seat.backend == "nccl":
             # NCCL connects on first use. Doing it here lets that overlap with a case on other ranks.
-            dist.all_reduce(torch.zeros(1, device=self._device))
-            torch.cuda.synchronize(self._device)
+            dist.all_reduce(count := torch.ones(1, dtype=torch.int32, device=self._device))
+            if count.item() != seat.size:  # As after a ncclGroupStart that an earlier case left open.
+                raise RuntimeError(f"the new group's first all_reduce gave {count.item()} for {seat.size} ranks")
 
     def _shut_down_retired(self) -> None:
         def shut_down_one(_: int) -> None:

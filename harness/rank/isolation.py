@@ -42,7 +42,7 @@ class Isolation:
         """Whether this process is fit for another case."""
         del item.teardown
         self._snapshot = None
-        if self._shared and (dist.group.WORLD is not self._group or private.is_coalescing()):
+        if self._shared and dist.group.WORLD is not self._group:
             return False
         return not (self._spent or private.beyond_reset() or user_threads() - self._threads)
 

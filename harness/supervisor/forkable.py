@@ -6,9 +6,9 @@ import os
 import re
 import sys
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 
-import psutil
 import torch.distributed as dist
 
 from harness import linux
@@ -36,7 +36,12 @@ def _has_native_threads() -> bool:
     """OpenMP's pool, for one: a child that inherits it hangs in its first parallel region."""
 
     def count() -> int:
-        return psutil.Process().num_threads() - len(sys._current_frames())
+        # NVML keeps a thread named "cuda...", which a child doesn't miss.
+        names = []
+        for comm in Path("/proc/self/task").glob("*/comm"):
+            with suppress(OSError):  # It has just ended.
+                names.append(comm.read_text())
+        return sum(not name.startswith("cuda") for name in names) - len(sys._current_frames())
 
     if count() > 0:
         # Pools that are safe to fork, such as OpenBLAS's, stop their threads when a fork happens.

@@ -37,6 +37,7 @@ def _recipe(config: pytest.Config, broken: list[str]) -> dict[str, Any]:
     args = [str(arg) for arg in config.invocation_params.args]
     overrides = {"numprocesses": 0, "dist": "no", "tx": [], "distload": False, "xmlpath": None, "basetemp": None}
     overrides |= {"lf": False, "stepwise": False, "cacheclear": False, "maxfail": 0, "verbose": config.option.verbose}
+    overrides |= {"log_file": os.devnull, "debug": None}
     if hasattr(config.option, "randomly_seed"):
         overrides["randomly_seed"] = config.option.randomly_seed
     coverage = None
