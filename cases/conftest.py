@@ -33,7 +33,9 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     params = []
     for size, row in sorted(((row.get("size") or row["team"].world, row) for row in rows), key=lambda pair: pair[0]):
         marks = [pytest.mark.ranks(size, **needs)] + [pytest.mark.exhaustive] * exhaustive
-        label = "-".join(f"{v}ranks" if k == "size" else str(v).removeprefix("torch.") for k, v in row.items() if v is not None)
+        label = "-".join(
+            f"{v}ranks" if k == "size" else str(v).removeprefix("torch.") for k, v in row.items() if v is not None
+        )
         params.append(pytest.param(*(v for k, v in row.items() if k != "size"), id=label, marks=marks))
     metafunc.parametrize([name for name in dimensions if name != "size"], params)
 

@@ -38,5 +38,7 @@ def bugs_in_this_install() -> Iterator[tuple[re.Pattern[str], pytest.MarkDecorat
         link = f"https://github.com/pytorch/pytorch/issues/{bug['report']}" if "report" in bug else ""
         yield (
             re.compile("|".join(bug["cases"])),
-            pytest.mark.upstream_bug(bug["title"], bug["fails"], link, bug.get("backend"), bug.get("intermittent", False)),
+            pytest.mark.upstream_bug(
+                bug["title"], bug["fails"], link, bug.get("backend"), bug.get("intermittent", False)
+            ),
         )

@@ -55,7 +55,9 @@ def values(rank: int, shape: Shape = (1031,), dtype: torch.dtype = torch.float32
     return tile(pattern(rank, part, dtype), shape)
 
 
-def total(ranks: Sequence[int], shape: Shape = (1031,), dtype: torch.dtype = torch.float32, part: int = 0) -> torch.Tensor:
+def total(
+    ranks: Sequence[int], shape: Shape = (1031,), dtype: torch.dtype = torch.float32, part: int = 0
+) -> torch.Tensor:
     return tile(reduced([pattern(rank, part, dtype) for rank in ranks], "sum"), shape)
 
 
@@ -63,7 +65,9 @@ def check(got: torch.Tensor, expected: torch.Tensor, what: str = "result", toler
     __tracebackhide__ = True
     got, expected = got.detach().cpu(), expected.cpu()
     if (got.shape, got.dtype) != (expected.shape, expected.dtype):
-        raise AssertionError(f"wrong {what}: got {got.dtype}{list(got.shape)}, expected {expected.dtype}{list(expected.shape)}")
+        raise AssertionError(
+            f"wrong {what}: got {got.dtype}{list(got.shape)}, expected {expected.dtype}{list(expected.shape)}"
+        )
     right = (got.double() - expected.double()).abs() <= tolerance if tolerance else got == expected
     if not right.all():
         index = tuple(int(i) for i in torch.unravel_index((~right).flatten().byte().argmax(), got.shape or (1,)))

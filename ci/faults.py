@@ -59,7 +59,9 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as folder:
         command = [sys.executable, "-m", *(torchrun if given.door == "torchrun" else ["pytest"]), str(SUITE), *rest]
         command += [f"--harness-json={folder}/result.json", "-p", "no:cacheprovider", "-p", "no:randomly"]
-        run = subprocess.run(command, env=os.environ | {"FAULT_RANKS": str(given.ranks)}, capture_output=True, text=True)
+        run = subprocess.run(
+            command, env=os.environ | {"FAULT_RANKS": str(given.ranks)}, capture_output=True, text=True
+        )
         result = json.loads(Path(folder, "result.json").read_text())
     faults = 0
     for case in result["cases"]:
@@ -72,7 +74,9 @@ def main() -> int:
             print(f"  WRONG: {fault}", *(text[-1500:] for _, text in case.get("evidence", [])[:2]), sep="\n")
     if not result["complete"]:
         print(run.stdout[-3000:], run.stderr[-3000:])
-    print(f"{result['backend']}, {given.ranks} ranks, {given.door}: {len(result['cases'])} cases, {faults} wrong or late")
+    print(
+        f"{result['backend']}, {given.ranks} ranks, {given.door}: {len(result['cases'])} cases, {faults} wrong or late"
+    )
     return int(faults > 0 or not result["complete"])
 
 

@@ -43,8 +43,7 @@ def _is_count(value: object) -> bool:
 
 def _is_flat_env(value: object) -> bool:
     return isinstance(value, Mapping) and all(
-        isinstance(k, str) and isinstance(v, str) and k and "=" not in k and "\0" not in k + v
-        for k, v in value.items()
+        isinstance(k, str) and isinstance(v, str) and k and "=" not in k and "\0" not in k + v for k, v in value.items()
     )
 
 
@@ -84,7 +83,9 @@ def parse_needs(kwargs: Mapping[str, Any]) -> Needs:
     for name, value in kwargs.items():
         if name not in _KEYWORDS:
             close = difflib.get_close_matches(name, _KEYWORDS, n=1)
-            mend = f"did you mean {close[0]}=?" if close else f"sizes are positional, keywords are {', '.join(_KEYWORDS)}"
+            mend = (
+                f"did you mean {close[0]}=?" if close else f"sizes are positional, keywords are {', '.join(_KEYWORDS)}"
+            )
             raise MarkerError(f"ranks has no keyword {name!r}: {mend}")
         accepts, wanted = _KEYWORDS[name]
         if not accepts(value):

@@ -8,6 +8,7 @@ import random
 import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import pytest
 
@@ -54,7 +55,8 @@ def add(parser: pytest.Parser) -> None:
             group.addoption(f"--harness-{name}", metavar=metavar, help=help)
         else:
             group.addoption(f"--harness-{name}", action="store_true", default=None, help=help)
-        parser.addini(f"harness_{name.replace('-', '_')}", help, type="string" if metavar else "bool")
+        kind: Any = "string" if metavar else "bool"
+        parser.addini(f"harness_{name.replace('-', '_')}", help, type=kind)
 
     twins("backend", "The backend of cases that name none. Default: nccl with a GPU, else gloo.")
     twins("isolate", "The isolation of cases that name none. Default: group.")

@@ -36,7 +36,9 @@ class Exchange:
         self._world, self._op, self._group = world, op, group
         part = size // 4 // group.size()
         self.bytes = 4 * part * group.size()
-        self._whole, self._other, self._part = (torch.zeros(n, device=world.device) for n in (self.bytes // 4,) * 2 + (part,))
+        self._whole, self._other, self._part = (
+            torch.zeros(n, device=world.device) for n in (self.bytes // 4,) * 2 + (part,)
+        )
 
     def __call__(self) -> None:
         whole, other, part, world, group = self._whole, self._other, self._part, self._world, self._group
@@ -55,7 +57,9 @@ class Exchange:
                 dist.reduce(whole, group=group, group_dst=0)
             case "send_recv":
                 receive = dist.P2POp(dist.irecv, other, (world.rank - 1) % world.size)
-                for work in dist.batch_isend_irecv([receive, dist.P2POp(dist.isend, whole, (world.rank + 1) % world.size)]):
+                for work in dist.batch_isend_irecv(
+                    [receive, dist.P2POp(dist.isend, whole, (world.rank + 1) % world.size)]
+                ):
                     work.wait()
 
     def check(self) -> None:

@@ -111,7 +111,9 @@ def send_recv(j: Job) -> Any:
 def batch_isend_irecv(j: Job) -> Any:
     """Around the ring."""
     receive = dist.P2POp(dist.irecv, j.output(j.of(j.rank - 1)), j.in_world(j.rank - 1), j.group)
-    works = dist.batch_isend_irecv([receive, dist.P2POp(dist.isend, j.input(j.mine()), j.in_world(j.rank + 1), j.group)])
+    works = dist.batch_isend_irecv(
+        [receive, dist.P2POp(dist.isend, j.input(j.mine()), j.in_world(j.rank + 1), j.group)]
+    )
     return works if j.async_op else wait(works)
 
 

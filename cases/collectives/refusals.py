@@ -27,6 +27,7 @@ _NCCL_LACKS_COMPLEX = {
     "reduce_scatter_tensor",
     "functional_all_gather_coalesced",
     "functional_all_reduce_coalesced",
+    "functional_reduce_scatter_coalesced",
     "functional_all_to_all",
 }
 
@@ -50,7 +51,7 @@ def _allowed(backend: str, op: str, job: Job) -> Iterator[str]:
         if job.dtype.is_complex and op in _NCCL_LACKS_COMPLEX:
             yield "ComplexFloat"
     else:
-        if TORCH < ON_GLOO_SINCE.get(op, ()):
+        if ON_GLOO_SINCE.get(op, ()) > TORCH:
             yield "does not support"
         if job.dtype.is_complex and (op in _GLOO_LACKS_COMPLEX or TORCH < (2, 11)):
             yield "Invalid scalar type"

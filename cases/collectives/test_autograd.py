@@ -61,7 +61,7 @@ def test_gradient(world: World, call: str) -> None:
     family, _, op = call.partition(".")
     if family == "functional" and not hasattr(functional, "all_reduce_backward"):
         pytest.skip("this torch has no gradients for plain functional collectives")
-    if (call, world.backend) == ("nn.reduce_scatter", "gloo") and TORCH < ON_GLOO_SINCE["reduce_scatter"]:
+    if (call, world.backend) == ("nn.reduce_scatter", "gloo") and ON_GLOO_SINCE["reduce_scatter"] > TORCH:
         pytest.skip("this torch has no reduce_scatter of a list on gloo")
     inputs = [values(rank, SHAPE).clone().requires_grad_() for rank in range(world.size)]
     outputs = [MEANING[op](inputs, rank) for rank in range(world.size)]

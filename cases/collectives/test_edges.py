@@ -51,7 +51,9 @@ def test_all_gather_of_uneven_sizes(world: World) -> None:
 
 
 @pytest.mark.ranks(1, 2, backend="nccl")
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.float16, torch.bfloat16], ids=lambda d: str(d)[6:])
+@pytest.mark.parametrize(
+    "dtype", [torch.float32, torch.float64, torch.float16, torch.bfloat16], ids=lambda d: str(d)[6:]
+)
 @pytest.mark.parametrize("factor", ["number", "tensor"])
 def test_premultiplied_sum(world: World, dtype: torch.dtype, factor: str) -> None:
     """https://github.com/pytorch/pytorch/issues/190745"""

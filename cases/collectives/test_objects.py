@@ -1,5 +1,6 @@
 """Python objects arrive whole, whatever their sizes."""
 
+from datetime import timedelta
 from typing import Any
 
 import pytest
@@ -67,7 +68,9 @@ def test_broadcast_by_group_rank_on_a_group_outside_the_world(world: World) -> N
     group = dist.ProcessGroup(store, world.rank, world.size)
     gloo = dist.ProcessGroup.BackendType.GLOO
     group._set_default_backend(gloo)
-    group._register_backend(torch.device("cpu"), gloo, dist.ProcessGroupGloo(store, world.rank, world.size))
+    group._register_backend(
+        torch.device("cpu"), gloo, dist.ProcessGroupGloo(store, world.rank, world.size, timedelta(minutes=5))
+    )
     got = [thing("nested", world.rank)]
     dist.broadcast_object_list(got, group=group, group_src=1, device=torch.device("cpu"))
     dist.barrier()  # The group must outlive the peer's read.

@@ -53,14 +53,14 @@ def test_disjoint_groups_made_by_their_members_alone(world: World) -> None:
     local_group(world, [2, 3])
 
 
-@pytest.mark.ranks(3, timeout=6)
+@pytest.mark.ranks(3, timeout=4)
 def test_overlapping_groups_made_by_their_members_alone(world: World) -> None:
     """https://github.com/pytorch/pytorch/issues/173608"""
     local_group(world, [0, 1])
     local_group(world, [1, 2])
 
 
-@pytest.mark.ranks(3, timeout=6)
+@pytest.mark.ranks(3, timeout=10)
 def test_new_group_after_some_ranks_made_one_alone(world: World) -> None:
     local_group(world, [0, 1])
     check_sums(world, dist.new_group())

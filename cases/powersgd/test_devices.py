@@ -29,7 +29,8 @@ def test_every_sync_names_the_buckets_device(world: World, precision: str, monke
 @pytest.mark.ranks(2, backend="nccl", gpus=2, isolate="process")
 def test_no_rank_opens_a_context_on_another_gpu(world: World) -> None:
     Trainer(world).check_steps(4)
-    opened = [index for index in range(torch.cuda.device_count()) if torch._C._cuda_hasPrimaryContext(index)]
+    has_context = torch._C._cuda_hasPrimaryContext  # type: ignore[attr-defined]
+    opened = [index for index in range(torch.cuda.device_count()) if has_context(index)]
     assert opened == [world.device.index]
 
 

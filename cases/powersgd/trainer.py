@@ -1,5 +1,6 @@
 """A DDP model whose gradients are whatever the case says, with a PowerSGD hook on it."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -47,18 +48,16 @@ class Trainer:
         error_feedback: bool = True,
         warm_start: bool = True,
         min_compression: float = 2,
-        shapes: dict[str, Shape] = SHAPES,
+        shapes: Mapping[str, Shape] = SHAPES,
         bucket_cap_mb: float = 25,
         **more: Any,
     ) -> None:
         wrap, dtype, self._tolerance = PRECISIONS[precision]
         self._world, self._shapes, self._step = world, shapes, 0
         self._reference = Reference(rank, start, error_feedback, warm_start, min_compression, hook == "batched", dtype)
-        self.state = powerSGD_hook.PowerSGDState(
-            None, rank, start, min_compression, error_feedback, warm_start, **more
-        )
+        self.state = powerSGD_hook.PowerSGDState(None, rank, start, min_compression, error_feedback, warm_start, **more)
         self._module = _Dictated({name: torch.zeros(shape) for name, shape in shapes.items()}).to(world.device)
-        self._model = DistributedDataParallel(self._module, bucket_cap_mb=bucket_cap_mb)  # type: ignore[arg-type]
+        self._model = DistributedDataParallel(self._module, bucket_cap_mb=bucket_cap_mb)
         self.buckets: list[list[str]] = []
         names = {parameter: name for name, parameter in self._module.items()}
         under_test = wrap(powerSGD_hook.batched_powerSGD_hook if hook == "batched" else powerSGD_hook.powerSGD_hook)

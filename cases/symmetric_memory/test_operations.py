@@ -77,7 +77,7 @@ def test_all_reduce(world: World, symm: Any, algorithm: str) -> None:
         torch.cuda.synchronize()
 
 
-@on(2, timeout=5)
+@on(2, timeout=4)
 def test_rendezvous_on_a_subgroup_and_then_on_the_world(world: World, symm: Any) -> None:
     """https://github.com/pytorch/pytorch/issues/196082"""
     alone = dist.new_group([0])

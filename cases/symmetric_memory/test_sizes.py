@@ -54,7 +54,9 @@ def check_both_ends_from_a_peer(world: World, handle: Any, count: int, dtype: to
 def mapped_bytes(address: int) -> int:
     """The size of the mapping at this address, by the driver's account."""
     base, size = ctypes.c_uint64(), ctypes.c_size_t()
-    status = ctypes.CDLL("libcuda.so.1").cuMemGetAddressRange_v2(ctypes.byref(base), ctypes.byref(size), ctypes.c_uint64(address))
+    status = ctypes.CDLL("libcuda.so.1").cuMemGetAddressRange_v2(
+        ctypes.byref(base), ctypes.byref(size), ctypes.c_uint64(address)
+    )
     assert status == 0, f"cuMemGetAddressRange failed with {status}"
     return size.value
 

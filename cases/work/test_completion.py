@@ -26,7 +26,7 @@ pytestmark = pytest.mark.ranks(2)
 
 @pytest.fixture(params=OPS)
 def op(request: pytest.FixtureRequest, world: World) -> str:
-    if world.backend == "gloo" and TORCH < ON_GLOO_SINCE.get(request.param, ()):
+    if world.backend == "gloo" and ON_GLOO_SINCE.get(request.param, ()) > TORCH:
         pytest.skip("this torch has no such collective on gloo")
     return str(request.param)
 
@@ -104,6 +104,6 @@ def test_a_timed_out_wait_raises_on_nccl(world: World) -> None:
     side = dist.new_group(backend="gloo")
     if world.rank == 0:
         work = dist.all_reduce(torch.ones(4, device=world.device), async_op=True)
-        with pytest.raises(RuntimeError, match="timeout|timed out"):
+        with pytest.raises(RuntimeError, match=r"timeout|timed out"):
             work.wait(timedelta(milliseconds=200))
     dist.barrier(side)

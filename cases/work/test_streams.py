@@ -14,7 +14,9 @@ from ..oracle import check, total, values
 from .gate import Rehearsed, becomes_true, held_stream, issue_held
 
 pytestmark = pytest.mark.ranks(2, backend="nccl")
-common_ops = pytest.mark.parametrize("op", ["all_reduce", "all_gather_into_tensor", "reduce_scatter_tensor", "send_recv"])
+common_ops = pytest.mark.parametrize(
+    "op", ["all_reduce", "all_gather_into_tensor", "reduce_scatter_tensor", "send_recv"]
+)
 
 
 @pytest.mark.ranks(1, backend="nccl")

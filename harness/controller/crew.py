@@ -111,7 +111,9 @@ class Crew:
             gpu = None if asked["CUDA_VISIBLE_DEVICES"] in ("", "-1") else 0
         env |= {"MASTER_PORT": str(port), **asked}
         needs = case.needs
-        return Seat(rank, self.size, case.backend, gpu, env, defaults, case.mode, needs.init, case.watch, case.alone, files)
+        return Seat(
+            rank, self.size, case.backend, gpu, env, defaults, case.mode, needs.init, case.watch, case.alone, files
+        )
 
     def turn_over(self) -> None:
         """Get ready for another case."""

@@ -82,7 +82,10 @@ class Executor:
         keep_for = None if case.single_use else following
         forked = self._forks and case.mode != "suite" and not case.needs.env
         if not crew.ending:
-            crew.used, crew.holds_fixtures = True, keep_for is not None and (crew.holds_fixtures or case.has_wide_fixtures)
+            crew.used, crew.holds_fixtures = (
+                True,
+                keep_for is not None and (crew.holds_fixtures or case.has_wide_fixtures),
+            )
             crew.tell(
                 "run",
                 id=case.item.nodeid,

@@ -75,7 +75,7 @@ def _gpus_are_present() -> bool:
 
 def _find_gpus() -> tuple[tuple[Gpu, ...], str | None]:
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    if visible is not None and visible.strip() in ("", "-1") or not _gpus_are_present():
+    if (visible is not None and visible.strip() in ("", "-1")) or not _gpus_are_present():
         return (), None
     answer = _ask_cuda() if private.cuda_spoils_fork() else _ask_cuda_in_child()
     if "problem" in answer:

@@ -59,7 +59,9 @@ class Cluster:
         self._gone: set[Wire] = set()  # Nodes whose session has already ended.
         host, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
         hosting = self.is_first and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
-        store = dist.TCPStore(host, port, is_master=hosting, wait_for_workers=False, timeout=timedelta(seconds=_JOIN_WAIT))
+        store = dist.TCPStore(
+            host, port, is_master=hosting, wait_for_workers=False, timeout=timedelta(seconds=_JOIN_WAIT)
+        )
         key = f"harness/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}/controller"
         if self.is_first:
             self.wires = self._accept(store, key)

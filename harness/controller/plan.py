@@ -6,6 +6,7 @@ import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
 import pytest
 
@@ -73,7 +74,9 @@ def choose_backend(settings: Settings, nodes: Sequence[Node]) -> str:
         return "gloo"
     for node in nodes:
         if not (node.gpus and node.stack["nccl"]):
-            why = "sees no GPU" if node.stack["nccl"] else f"has torch {node.stack['torch']}, which is built without NCCL"
+            why = (
+                "sees no GPU" if node.stack["nccl"] else f"has torch {node.stack['torch']}, which is built without NCCL"
+            )
             raise pytest.UsageError(f"NCCL can't run: {node.name} {why}. For a CPU run, use --harness-backend=gloo.")
     return "nccl"
 
@@ -112,7 +115,7 @@ def _from_marker(item: pytest.Item, mark: pytest.Mark, settings: Settings, nodes
     params = item.callspec.params if hasattr(item, "callspec") else {}
     if len(sizes) > 1 and marker.SIZE_PARAMETER not in params:
         raise MarkerError("ranks can have only one size on a unittest method or a pytest.param: keep one")
-    size = params[marker.SIZE_PARAMETER] if len(sizes) > 1 else sizes[0]
+    size: Any = params[marker.SIZE_PARAMETER] if len(sizes) > 1 else sizes[0]
     if size == "all":
         size = settings.workers if settings.workers > 1 else max(2, len(nodes[0].gpus))
     marker.check_fits(needs, size)

@@ -23,12 +23,15 @@ from harness.verdict.words import name, sides
 _MOST_CPU_RANKS = 64
 _MOST_WARM_RANKS_A_GPU = 24
 _MOST_AHEAD = 3  # The driver makes contexts and communicators one at a time, so more gains nothing.
+_HORIZON = 24
 _LEASE_QUANTUM = 3.0  # Starting ranks takes about a second, so don't hand over after every case.
 _CLOSE_WAIT = 60.0
 
 
 class Pool:
-    def __init__(self, links: Links, nodes: Sequence[Node], leases: Leases, schedule: Schedule, console: Console) -> None:
+    def __init__(
+        self, links: Links, nodes: Sequence[Node], leases: Leases, schedule: Schedule, console: Console
+    ) -> None:
         self.links, self.nodes = links, list(nodes)
         self.busy = threading.Lock()  # Held through a case. Between cases, another thread may give up the leases.
         self.heavy = False  # Whether the supervisor should import torch's compiler before it forks.
@@ -87,7 +90,7 @@ class Pool:
         elif case.needs.memory:
             self.close([crew for crew in self._crews.values() if crew.ending], wait=True)
         if matching := [crew for crew in self._live() if crew.first.key == case.key]:
-            crew = max(matching, key=lambda crew: len(crew.ready) == crew.size)
+            crew = max(matching, key=lambda crew: (len(crew.ready) == crew.size, crew.used))
             self._crews[crew.id] = self._crews.pop(crew.id)
             return crew
         while (others := self._like(case)) and not self._has_room(case):
@@ -126,20 +129,20 @@ class Pool:
 
     def look_ahead(self, running: Case) -> None:
         """Start the crews that the next cases need, in other processes, while this one runs."""
-        if running.alone:
+        if running.alone or running.mode == "suite":
             return
         depth = max(1, min(_MOST_AHEAD, self._cores // running.size - 1))
         wanted: Counter[str] = Counter()
-        upcoming = self._schedule.upcoming(running, depth)
+        upcoming = self._schedule.upcoming(running, _HORIZON)
         keys = {case.key for case in (running, *upcoming)}
-        for case in upcoming:
+        for position, case in enumerate(upcoming):
+            if position >= depth and not case.needs.env:  # A new interpreter needs a longer run-up than a fork.
+                continue
             if case.alone or case.mode == "suite" or self._gpus_wanted(case) > len(self._leases.held):
                 break
             wanted[case.key] += 1
-            if case.single_use or self._schedule.rotates(case):
-                need = wanted[case.key] + (case.key == running.key)
-            else:
-                need = 1
+            takes_turns = case.single_use or (position < depth and self._schedule.rotates(case))
+            need = min(depth, wanted[case.key]) + (case.key == running.key) if takes_turns else 1
             if sum(crew.first.key == case.key for crew in self._live()) >= need:
                 continue
             idle = [crew for crew in self._like(case) if crew.first.key not in keys and not crew.holds_fixtures]

@@ -82,7 +82,8 @@ def build(case: Case, outcome: Outcome, now: float) -> dict[str, pytest.TestRepo
     durations = {when: max((r.get("durations", {}).get(when, 0.0) for r in results), default=0.0) for when in PHASES}
     if len(results) < len(outcome.ranks):
         durations = dict.fromkeys(PHASES, 0.0) | {verdict.phase: outcome.duration}
-    keywords, sections = dict.fromkeys(item.keywords, 1), _sections(outcome)
+    keywords: Any = dict.fromkeys(item.keywords, 1)
+    sections = _sections(outcome)
 
     reports = {}
     for when in PHASES:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable
+from itertools import pairwise
 
 import pytest
 
@@ -21,7 +22,7 @@ class Schedule:
         self._by_key: dict[str, list[Case]] = defaultdict(list)
         for case in self._order:
             self._by_key[case.key].append(case)
-        self._successor = {a: b for alike in self._by_key.values() for a, b in zip(alike, alike[1:], strict=False)}
+        self._successor = {a: b for alike in self._by_key.values() for a, b in pairwise(alike)}
         self._rotating = {
             key
             for key, alike in self._by_key.items()

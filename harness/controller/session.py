@@ -162,7 +162,9 @@ class Controller:
 
     def _write_trace(self, case: Case, outcome: Outcome, facts: dict[str, Any]) -> None:
         if profiled := {rank: result for rank, result in outcome.results.items() if "trace" in result}:
-            traces.write(self._trace_dir, case.item.nodeid, {rank: result["trace"] for rank, result in profiled.items()})
+            traces.write(
+                self._trace_dir, case.item.nodeid, {rank: result["trace"] for rank, result in profiled.items()}
+            )
             facts["profiled_without_cuda"] = not all(result["trace_has_cuda"] for result in profiled.values())
 
     @pytest.hookimpl(tryfirst=True)
@@ -202,7 +204,9 @@ class _CaseHooks:
 
     def pytest_runtest_makereport(self, item: pytest.Item, call: pytest.CallInfo[None]) -> Any:
         conftests = private.conftest_modules(item.config)
-        return item.config.pluginmanager.subset_hook_caller("pytest_runtest_makereport", conftests)(item=item, call=call)
+        return item.config.pluginmanager.subset_hook_caller("pytest_runtest_makereport", conftests)(
+            item=item, call=call
+        )
 
     def pytest_exception_interact(self, **_: object) -> None:
         """--pdb opens in the rank that failed."""

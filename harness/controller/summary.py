@@ -23,7 +23,9 @@ def header(run: dict[str, Any]) -> list[str]:
     lines = []
     for index, node in enumerate(nodes):
         gpus = ", ".join(f"{count} x {name}" for name, count in Counter(node["gpus"]).items())
-        versions = ", ".join(f"{label} {node[label.lower()] or 'none'}" for label in ("torch", "CUDA", "NCCL", "driver"))
+        versions = ", ".join(
+            f"{label} {node[label.lower()] or 'none'}" for label in ("torch", "CUDA", "NCCL", "driver")
+        )
         who = f"node {index} ({node['name']})" if len(nodes) > 1 else "harness"
         lines.append(f"{who}: {versions}, GPUs: {gpus or 'none'}")
     sharing = "ranks share a GPU" if run["shares_gpu"] else "no GPU is shared"
@@ -101,4 +103,6 @@ class Summary:
         section("errors after the last case on some ranks", self._close_errors, red=True)
         section("--harness-strict fails this run", self._objections(), red=True)
         if self._without_cuda:
-            terminalreporter.write_line("warning: --harness-profile found ranks with no CUDA, and profiled their CPU only")
+            terminalreporter.write_line(
+                "warning: --harness-profile found ranks with no CUDA, and profiled their CPU only"
+            )

@@ -73,7 +73,9 @@ class Watch:
                 raise links.lose(node, f"it has not answered for {NODE_SILENCE:g} s")
         stopped = [rank for rank, evidence in enumerate(crew.ranks) if evidence.stopped]
         if stopped and crew.first.needs.watch:
-            finding: Finding | None = Finding("stopped", tuple(stopped), f"{name(stopped)}: stopped by a signal (SIGSTOP)")
+            finding: Finding | None = Finding(
+                "stopped", tuple(stopped), f"{name(stopped)}: stopped by a signal (SIGSTOP)"
+            )
         else:
             finding = self._diagnose()
         if finding != self._suspicion[0]:

@@ -74,7 +74,7 @@ def describe_group(group: dist.ProcessGroup) -> tuple[str, list[int], str] | Non
     table = _c10d._world.pg_group_ranks
     if group not in table:
         return None
-    label = group.group_name
+    label: str = group.group_name
     if not (label.isdigit() and len(label) < 10):
         # A hashed name may differ between the members of a split. Their order of creation doesn't.
         alike = [other for other, members in table.items() if members == table[group]]
@@ -156,7 +156,9 @@ def _dtensor_caches(modules_loaded: int) -> list[Callable[[], None]]:
     modules = [module for name, module in sys.modules.items() if name.startswith("torch.distributed.tensor")]
     caches = {id(v): v for m in modules for v in vars(m).values() if isinstance(v, functools._lru_cache_wrapper)}
     clears = [cache.cache_clear for cache in caches.values()]
-    return clears + [m.clear_redistribute_planner_cache for m in modules if "clear_redistribute_planner_cache" in vars(m)]
+    return clears + [
+        m.clear_redistribute_planner_cache for m in modules if "clear_redistribute_planner_cache" in vars(m)
+    ]
 
 
 _symmetric_memory_used = False
@@ -213,8 +215,12 @@ def before_any_profiler(callback: Callable[[], None]) -> None:
 
         return method
 
-    for cls in (torch.autograd.profiler.profile, torch.autograd.profiler_legacy.profile):
-        cls._prepare_trace = calling(cls._prepare_trace)  # type: ignore[method-assign]
+    autograd = torch.autograd
+    for cls, method in (
+        (autograd.profiler.profile, "_prepare_trace"),
+        (autograd.profiler_legacy.profile, "_start_trace"),
+    ):
+        setattr(cls, method, calling(getattr(cls, method)))
 
 
 # Seeing collectives

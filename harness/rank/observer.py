@@ -28,7 +28,8 @@ _LIBRARIES = (
     private.__file__,
     os.path.dirname(os.__file__) + os.sep + "contextlib",
 )
-_REDUCE_OPS = {int(op): name for name, op in dist.ReduceOp.RedOpType.__members__.items()}
+_RedOpType: Any = dist.ReduceOp.RedOpType
+_REDUCE_OPS = {int(op): name for name, op in _RedOpType.__members__.items()}
 _MOST_REMEMBERED = 4096
 _START_DIR = os.getcwd() + os.sep
 
@@ -223,4 +224,4 @@ def _reduce_op(boxed: Any, caller: FrameType | None) -> int | None:
             return None
         op = caller.f_locals.get("op")
         op = getattr(op, "op", op)
-        return int(op) if isinstance(op, dist.ReduceOp.RedOpType) else None
+        return int(op) if isinstance(op, _RedOpType) else None

@@ -36,7 +36,10 @@ def _knobs() -> list[Knob]:
         (torch.get_num_threads, torch.set_num_threads),
         (torch.get_float32_matmul_precision, torch.set_float32_matmul_precision),
         (
-            lambda: (torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()),
+            lambda: (
+                torch.are_deterministic_algorithms_enabled(),
+                torch.is_deterministic_algorithms_warn_only_enabled(),
+            ),
             lambda value: torch.use_deterministic_algorithms(value[0], warn_only=value[1]),
         ),
         *_attributes(sys, "excepthook"),  # Each init_process_group wraps it once more.

@@ -128,7 +128,9 @@ def compare(old: Result, new: Result) -> Comparison:
             measured = True
             if same_hardware and (change := _slowdown(before, after)):
                 found.slowdowns.append((case_id, change))
-    found.lost = [(case_id, loss) for case_id, before in befores.items() if (loss := _loss(before, afters.get(case_id)))]
+    found.lost = [
+        (case_id, loss) for case_id, before in befores.items() if (loss := _loss(before, afters.get(case_id)))
+    ]
     if measured and not same_hardware:
         found.notes.append("Timings are not compared: the hardware differs.")
     if not old["complete"]:

@@ -45,7 +45,7 @@ def plot(new: CaseResult, old: CaseResult | None) -> str | None:
     axes.set_xscale("log", base=2)
     axes.xaxis.set_major_formatter(FuncFormatter(_binary))
     axes.set_xlabel("bytes" if key[0] == "busbw" else "")
-    axes.set_ylabel(f"{key[0]} ({key[1]})", parse_math=False)
+    axes.set_ylabel("".join(filter(str.isprintable, f"{key[0]} ({key[1]})")), parse_math=False)
     axes.set_ylim(bottom=0)
     axes.spines[["top", "right"]].set_visible(False)
     if runs["old"].get(key):

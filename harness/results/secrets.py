@@ -6,7 +6,9 @@ import re
 from collections.abc import Mapping
 
 _PREFIXES = ("NCCL_", "TORCH_", "CUDA_", "GLOO_")
-_SECRET_NAME = re.compile(r"TOKEN|SECRET|PASS|CREDENTIAL|AUTH|PRIVATE|COOKIE|SIGNATURE|KEY|(^|_)(PWD|PAT|DSN)($|_)", re.I)
+_SECRET_NAME = re.compile(
+    r"TOKEN|SECRET|PASS|CREDENTIAL|AUTH|PRIVATE|COOKIE|SIGNATURE|KEY|(^|_)(PWD|PAT|DSN)($|_)", re.I
+)
 _SECRET_VALUE = re.compile(
     r"://[^/\s]*@"  # A URL with a user in it.
     r"|(token|secret|passw\w*|key|sig\w*)\s*[=:]|bearer\s|-----BEGIN"

@@ -136,7 +136,9 @@ def _carry_on(seat: Seat, fds: Descriptors, temp: Path, template: Template) -> N
 
 def _exec(seat: Seat, fds: Descriptors, temp: Path, template: Template) -> NoReturn:
     spec = _scratch_file(template.base)  # A file, since a command line has a limit.
-    os.write(spec, json.dumps(template.recipe | {"seat": dataclasses.asdict(seat), "fds": fds, "temp": str(temp)}).encode())
+    os.write(
+        spec, json.dumps(template.recipe | {"seat": dataclasses.asdict(seat), "fds": fds, "temp": str(temp)}).encode()
+    )
     os.lseek(spec, 0, os.SEEK_SET)
     for fd in (*fds, spec):
         os.set_inheritable(fd, True)

@@ -27,7 +27,11 @@ def sources(config: pytest.Config, items: Iterable[pytest.Item]) -> set[Path]:
     """The Python files of these tests, the conftests, and what they have imported from the project."""
     root = f"{config.rootpath}/"
     loaded = (getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values()))
-    own = [file for file in loaded if isinstance(file, str) and file.startswith(root) and "-packages/" not in file[len(root) :]]
+    own = [
+        file
+        for file in loaded
+        if isinstance(file, str) and file.startswith(root) and "-packages/" not in file[len(root) :]
+    ]
     files = {*own, *(module.__file__ for module in private.conftest_modules(config)), *(item.path for item in items)}
     return {path for path in map(Path, files) if path.suffix == ".py" and path.is_file()}
 
