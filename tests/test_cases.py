@@ -178,7 +178,9 @@ def test_bandwidth_follows_the_definitions_and_a_slow_rank_is_named_and_caught(p
         "small.py",
         """
         def pytest_collection_modifyitems(items):
-            next(i for i in items if "sweep" in i.name).module.SIZES.update(gloo=[1 << 18], nccl=[1 << 18])
+            sweeps = next(item for item in items if "sweep" in item.name).module
+            sweeps.SIZES.update(gloo=[1 << 21], nccl=[1 << 21])
+            sweeps.SECONDS = 0
     """,
     )
     project.write(
@@ -186,13 +188,13 @@ def test_bandwidth_follows_the_definitions_and_a_slow_rank_is_named_and_caught(p
         WRAP
         + """
 import time
-wrap(dist, "all_gather_into_tensor")(lambda original, *args: (time.sleep(0.02 * dist.get_rank()), original(*args))[1])
+wrap(dist, "all_gather_into_tensor")(lambda original, *args: (time.sleep(0.05 * dist.get_rank()), original(*args))[1])
 """,
     )
     old = sweep()
     case = old.cases["test_sweep[all_gather]"]
     time, algbw, busbw = (m["samples"][0] for m in case["measurements"][:3])
-    assert (algbw, busbw) == pytest.approx(((1 << 18) / time / 1000, algbw * (case["ranks"] - 1) / case["ranks"]))
+    assert (algbw, busbw) == pytest.approx(((1 << 21) / time / 1000, algbw * (case["ranks"] - 1) / case["ranks"]))
     new = sweep("-p", "plant")
     assert "straggler in all_gather: rank" in new.output
     assert "rank 1 takes" in json.dumps(new.cases["test_sweep[all_gather]"]["properties"]) or case["ranks"] > 2

@@ -86,6 +86,15 @@ def test_slowdowns_allow_for_noise_and_for_other_hardware():
     assert (compare(fast, slow).worse, compare(slow, fast).worse) == (True, False)
 
 
+def test_one_slow_point_on_a_curve_is_caught():
+    def curve(*scales):
+        points = [{"name": f"time@{n}", "unit": "s", "samples": [scale] * 5} for n, scale in enumerate(scales, 1)]
+        return result(case("passed", measurements=points))
+
+    assert "time@3" in compare(curve(1, 1, 1, 1), curve(1, 1, 2, 1)).slowdowns[0][1]
+    assert not compare(curve(1, 1, 1, 1), curve(1.2, 1.2, 2, 1.2)).slowdowns
+
+
 def test_exit_status_without_torch(tmp_path):
     def status(new, encoding="utf-8"):
         (tmp_path / "new.json").write_text(json.dumps(new, indent=1).replace("\n", "\r\n"), encoding)

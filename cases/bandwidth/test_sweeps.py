@@ -1,9 +1,10 @@
 """Time, algorithm bandwidth and bus bandwidth by message size, as nccl-tests defines them."""
 
+import itertools
 import statistics
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import pytest
@@ -26,6 +27,7 @@ BUS_FACTOR: dict[str, Callable[[int], float]] = {
 }
 SIZES = {"nccl": [1 << k for k in range(10, 29, 3)], "gloo": [1 << k for k in range(18, 25, 2)]}
 ROUNDS = 25
+SECONDS = 3
 BYTES_A_SAMPLE = 4 << 20  # Small messages are timed several at once.
 
 
@@ -102,6 +104,16 @@ class Exchange:
         return start.elapsed_time(end) / 1000 / repeats
 
 
+def rounds(world: World) -> Iterator[int]:
+    """At least ROUNDS. On the CPU, where a noisy neighbour's spell lasts a second or two, also at least SECONDS."""
+    end = time.monotonic() + SECONDS * (world.backend == "gloo")
+    for number in itertools.count():
+        dist.broadcast(more := torch.tensor([number < ROUNDS or time.monotonic() < end], device=world.device), 0)
+        if not more.item():
+            return
+        yield number
+
+
 def find_straggler(world: World, op: str, size: int, together: float) -> str | None:
     """In a collective every rank waits for the slowest, so all take as long. Alone, each shows its own pace."""
     alone, _ = dist.new_subgroups(1)
@@ -125,7 +137,7 @@ def test_sweep(world: World, op: str, record_property: Any) -> None:
         exchange.check()
         exchange.seconds()
     samples: dict[int, list[float]] = {size: [] for size in exchanges}
-    for _ in range(ROUNDS):  # Round by round, so that a noisy moment costs each size one sample.
+    for _ in rounds(world):  # Round by round, so that a noisy moment costs each size one sample.
         for size, exchange in exchanges.items():
             samples[size].append(exchange.seconds())
     for size, exchange in exchanges.items():

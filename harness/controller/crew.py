@@ -41,7 +41,7 @@ class Crew:
         self.exited: set[int] = set()
         self.reaped: set[int] = set()
         self.halted: set[int] = set()
-        self.paused = 0
+        self.paused: list[int] = []  # The ranks that are in the debugger, once for each prompt.
         self.used = False
         self.holds_fixtures = False
         self.ending = False
@@ -161,9 +161,9 @@ class Crew:
                 evidence.waiting, evidence.waiting_unseen = message["waiting"], message["waiting_unseen"]
                 evidence.threads, evidence.line = message["threads"], message["line"]
             case "paused":
-                self.paused += 1
+                self.paused.append(rank)
             case "resumed":
-                self.paused -= 1
+                self.paused.remove(rank)
             case "halted":
                 self.halted.add(rank)
                 evidence.stack = message["stack"]
@@ -173,5 +173,6 @@ class Crew:
                 self.reaped.add(rank)
             case "exit":
                 self.exited.add(rank)
+                self.paused = [other for other in self.paused if other != rank]
                 if rank not in self.halted:
                     evidence.exit, evidence.stack = message["code"], message["stack"]

@@ -7,7 +7,6 @@ import signal
 import socket
 import time
 from collections.abc import Generator
-from contextlib import suppress
 from typing import Any
 
 import pytest
@@ -115,8 +114,7 @@ class Controller:
             try:
                 pool.finish(gently)
             finally:
-                with suppress(OSError):
-                    ours.send("quit")
+                os.kill(supervisor, signal.SIGTERM)  # It may be too busy to read a message.
                 os.waitpid(supervisor, 0)
                 ours.close()
                 leases.release()

@@ -36,7 +36,7 @@ class Watch:
         crew = self._crew
         last, probe_at = time.monotonic(), PROBE_EVERY
         while len(crew.results) < crew.size:
-            paused = crew.paused
+            paused = bool(crew.paused)
             self._pool.pump(PROBE_EVERY if paused else min(probe_at, self._timeout) - self._clock)
             now = time.monotonic()
             # A long gap is the controller's own, as after Ctrl-Z, and no fault of the case.

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from harness.results.file import CaseResult, Result
-from harness.results.measurements import series, slowdown
+from harness.results.measurements import slowdowns
 
 _VERSIONS = ("torch", "cuda", "nccl", "driver", "python", "cpu", "gpus")
 _GOOD = ("passed", "xpassed")
@@ -98,13 +98,7 @@ def _loss(before: CaseResult, after: CaseResult | None) -> str | None:
 def _slowdown(before: CaseResult, after: CaseResult) -> str | None:
     if any(before.get(key) != after.get(key) for key in ("backend", "ranks", "shares_gpu")):
         return None
-    old, new = series(before), series(after)
-    slower = {key: ratio for key in new if key in old and (ratio := slowdown(old[key], new[key]))}
-    if not slower:
-        return None
-    worst = max(slower, key=slower.__getitem__)
-    change = f"{worst[0]} {old[worst].median:.4g} -> {new[worst].median:.4g} {worst[1]}, {slower[worst]:.1f}x worse"
-    return change + (f" ({len(slower)} of {len(new)} measurements are worse)" if len(new) > 1 else "")
+    return next(slowdowns(before, after), None)
 
 
 def compare(old: Result, new: Result) -> Comparison:

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import statistics
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 SHARED_GPU = "ranks shared a GPU, so this is no measure of the interconnect"
 FEWEST_SAMPLES = 5
 SLOWDOWN = 1.5
+POINT_SLOWDOWN = 1.9
 
 
 @dataclass(frozen=True)
@@ -53,19 +55,29 @@ def series(case: dict[str, Any]) -> dict[tuple[str, str], Series]:
     return merged
 
 
-def slowdown(old: Series, new: Series) -> float | None:
-    """How many times worse `new` is, where that is beyond noise.
-
-    Noise, within a run and between runs, only ever adds time, and moves the best samples least. So the best
-    tenth and the median must both have moved by SLOWDOWN, and the new best tenth must be worse than the old median.
-    """
-    if min(len(old.samples), len(new.samples)) < FEWEST_SAMPLES or min(*old.samples, *new.samples) <= 0:
-        return None
+def _worsening(old: Series, new: Series) -> float:
+    """Noise only ever adds time, and moves the best samples least. So they and the median must both have moved."""
     before, after = (sorted(1 / x if _is_rate(s.unit) else x for x in s.samples) for s in (old, new))
-    best_before, best_after = before[len(before) // 10], after[len(after) // 10]
-    ratio = statistics.median(after) / statistics.median(before)
-    beyond_noise = min(ratio, best_after / best_before) >= SLOWDOWN and best_after > statistics.median(before)
-    return ratio if beyond_noise else None
+    best = after[len(after) // 20] / before[len(before) // 20]
+    return min(best, statistics.median(after) / statistics.median(before))
+
+
+def slowdowns(old_case: dict[str, Any], new_case: dict[str, Any]) -> Iterator[str]:
+    """Say which curves, or single points of a curve, are worse beyond noise."""
+    old, new = series(old_case), series(new_case)
+    curves: dict[tuple[str, str], dict[tuple[str, str], float]] = defaultdict(dict)
+    for key, after in new.items():
+        if key in old and all(len(s.samples) >= FEWEST_SAMPLES and min(s.samples) > 0 for s in (old[key], after)):
+            curves[after.curve, after.unit][key] = _worsening(old[key], after)
+    for (curve, unit), ratios in curves.items():
+        worst = max(ratios, key=ratios.__getitem__)
+        example = f"{worst[0]} {old[worst].median:.4g} -> {new[worst].median:.4g} {unit}"
+        # One point is noisier than a whole curve, so it must also stand out from the rest.
+        overall, others = statistics.geometric_mean(ratios.values()), [r for k, r in ratios.items() if k != worst]
+        if overall >= SLOWDOWN:
+            yield f"{curve} is {overall:.1f}x worse ({example})"
+        elif others and ratios[worst] >= POINT_SLOWDOWN * max(1, statistics.median(others)):
+            yield f"{ratios[worst]:.1f}x worse at one point ({example})"
 
 
 def table(case_id: str, case: dict[str, Any]) -> list[str]:
