@@ -25,6 +25,7 @@ _NCCL_LACKS_COMPLEX = {
     "gather",
     "reduce_scatter",
     "reduce_scatter_tensor",
+    "reduce_scatter_in_a_block",
     "functional_all_gather_coalesced",
     "functional_all_reduce_coalesced",
     "functional_reduce_scatter_coalesced",
