@@ -30,7 +30,7 @@ def pairwise(dimensions: Dimensions, where: Callable[[Row], bool]) -> list[Row]:
     def pairs(picks: list[int]) -> list[tuple[int, int, int, int]]:
         return [(a, picks[a], b, picks[b]) for a, b in couples]
 
-    rows = []
+    chosen, missed = [], []
     while open_pairs:
         a, i, b, j = wanted = next(iter(open_pairs))
         candidates = []
@@ -44,9 +44,18 @@ def pairwise(dimensions: Dimensions, where: Callable[[Row], bool]) -> list[Row]:
                 if len(candidates) == 12:
                     break
         del open_pairs[wanted]
-        if candidates:  # Otherwise no allowed row has this pair.
+        if not candidates:
+            missed.append(wanted)
+        else:
             best = max(candidates, key=lambda picks: (sum(pair in open_pairs for pair in pairs(picks)), -picks[costly]))
-            rows.append(as_row(best))
+            chosen.append(best)
             for pair in pairs(best):
                 open_pairs.pop(pair, None)
-    return rows
+    # Most missed pairs are not allowed. One that is only rare is a single change away from a chosen row.
+    for a, i, b, j in missed:
+        near = [picks for picks in chosen if picks[a] == i or picks[b] == j]
+        changed = ([{a: i, b: j}.get(k, pick) for k, pick in enumerate(picks)] for picks in near)
+        allowed = next((picks for picks in changed if where(as_row(picks))), None)
+        if allowed and not any(picks[a] == i and picks[b] == j for picks in near):
+            chosen.append(allowed)
+    return [as_row(picks) for picks in chosen]

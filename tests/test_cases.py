@@ -7,6 +7,7 @@ import sys
 
 import pytest
 import torch
+from harness.cases.collectives import test_forms
 from harness.cases.known_bugs import version
 from harness.cases.matrix import every_row, pairwise
 
@@ -202,17 +203,15 @@ wrap(dist, "all_gather_into_tensor")(lambda original, *args: (time.sleep(0.05 * 
 
 
 def test_pairwise_covers_every_allowed_pair_in_few_rows():
-    dimensions = {"a": range(9), "b": range(6), "c": range(4), "size": [2, 1, 4]}
-
-    def allowed(row):
-        return row["a"] != row["b"]
+    dimensions = dict(test_forms.test_values.pytestmark[0].kwargs)
+    allowed = dimensions.pop("where")
 
     def pairs(rows):
         return {pair for row in rows for pair in itertools.combinations(row.items(), 2)}
 
     rows = pairwise(dimensions, allowed)
     assert pairs(rows) == pairs(every_row(dimensions, allowed))
-    assert len(rows) < 70
+    assert len(rows) < 400
 
 
 def test_versions():

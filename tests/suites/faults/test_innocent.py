@@ -132,6 +132,8 @@ def test_ddp_with_join(world):
 
 
 def test_fsdp2(world):
+    if world.backend == "gloo" and torch.__version__ < "2.7":
+        return  # This torch has no FSDP2 on the CPU.
     model = torch.nn.Sequential(torch.nn.Linear(4, 12), torch.nn.Linear(12, 12)).to(world.device)
     mesh = init_device_mesh(world.device.type, (world.size,))
     for module in (*model, model):
