@@ -46,7 +46,7 @@ class Call:
     ordered: bool = False  # It is queued on the default CUDA stream, behind all that this stream waits for.
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Op:
     rank: int
     index: int
@@ -57,7 +57,7 @@ class Op:
     waited: bool = False
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Slot:
     """One position in a channel: the operations that meet there."""
 
@@ -90,6 +90,12 @@ def members_of(text: str) -> tuple[int, ...]:
     return tuple(unspan(text))
 
 
+@lru_cache(maxsize=1024)
+def _interned(definition: str) -> Call:
+    """Ranks that agree get the same object, which makes the usual comparison a cheap one."""
+    return Call(**json.loads(definition))
+
+
 class Ledger:
     """Holds only what is not yet settled, so its size doesn't grow with the number of operations."""
 
@@ -111,7 +117,7 @@ class Ledger:
             if isinstance(kind, int):
                 self._issue(rank, self._calls[rank, kind], rest[0])
             elif kind == "call":
-                self._calls[rank, rest[0]] = Call(**rest[1])
+                self._calls[rank, rest[0]] = _interned(json.dumps(rest[1]))
             elif kind == "phase":
                 self.phases[rank] = rest[0]
             elif kind == "failed":

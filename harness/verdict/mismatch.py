@@ -49,6 +49,9 @@ def _uneven_pair(slot: Slot) -> tuple[int, int, int, int] | None:
 
 def mismatch(slot: Slot, size: int) -> Finding | None:
     ops = slot.ops
+    call = next(iter(ops.values())).call
+    if call.sends is None and all(op.call is call for op in ops.values()):
+        return None
     field = _disagreement(slot)
     pair = None if field else _uneven_pair(slot)
     if not (field or pair):
