@@ -16,6 +16,7 @@ from typing import Any, NoReturn
 import pytest
 
 from harness import arguments, linux
+from harness.private import pytest as private
 
 
 class _Door:
@@ -28,6 +29,8 @@ class _Door:
     def pytest_cmdline_main(self, config: pytest.Config) -> Generator[None, Any, Any]:
         if config.option.verbose == 0 and not config.option.collectonly:
             config.option.verbose = 1  # One line a case.
+        if config.rootpath == arguments.built_in_cases():
+            private.show_ids_as_they_are(config)
         return (yield)
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:

@@ -32,7 +32,7 @@ def test_bare_torchrun_runs_the_built_in_cases_whatever_the_folder_holds(project
         door=[*TORCHRUN, "--rdzv-backend=c10d", "--rdzv-endpoint=localhost:0", "-m", "harness"],
     )
     assert (run.status, ids(run)) == (0, [ONE]), run.output
-    assert f"{ONE} PASSED" in run.output
+    assert f"\n{ONE} PASSED" in run.output
     assert run.output.count("test session starts") == 1
     assert (project.path / "junit.xml").exists()
 

@@ -37,8 +37,8 @@ def _allowed(backend: str, op: str, job: Job) -> Iterator[str]:
     has_gaps = job.layout in ("strided", "column")
     permuted = job.layout in ("transposed", "channels_last")
     if op.startswith("functional"):
-        if (has_gaps or permuted) and TORCH < (2, 13):
-            yield f"{_NOT_CONTIGUOUS}|^$"  # A bare assert, in torch 2.6.
+        if (has_gaps or permuted) and TORCH < (2, 12):
+            yield f"{_NOT_CONTIGUOUS}|^$"  # A bare assert, before torch 2.10.
     elif backend == "nccl":
         if has_gaps or (permuted and op not in POINT_TO_POINT):
             yield _NOT_CONTIGUOUS
@@ -54,9 +54,9 @@ def _allowed(backend: str, op: str, job: Job) -> Iterator[str]:
     else:
         if ON_GLOO_SINCE.get(op, ()) > TORCH:
             yield "does not support"
-        if job.dtype.is_complex and (op in _GLOO_LACKS_COMPLEX or TORCH < (2, 11)):
+        if job.dtype.is_complex and (op in _GLOO_LACKS_COMPLEX or TORCH < (2, 9)):
             yield "Invalid scalar type"
-        if job.reduce == "avg" and TORCH < (2, 11):
+        if job.reduce == "avg" and TORCH < (2, 8):
             yield "Cannot use ReduceOp.AVG"
 
 

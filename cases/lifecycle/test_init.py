@@ -54,8 +54,10 @@ def test_a_second_init_is_refused_and_harms_nothing(world: World) -> None:
 def test_init_again_after_destroy(world: World, store: str) -> None:
     """https://github.com/pytorch/pytorch/issues/55967"""
     base = a_store()
-    for attempt in range(3):
-        time.sleep(0.1 * (attempt == world.rank + 1))  # A late rank leaves its peer time to read stale keys.
+    # On gloo a stale address does no harm where, by the luck of port numbers, its owner is the one to connect.
+    for attempt in range(16 if (store, world.backend) == ("same_store", "gloo") else 3):
+        if attempt and attempt % 2 != world.rank:
+            time.sleep(0.1)  # A late rank leaves its peer time to read stale keys.
         used = base if store == "same_store" else dist.PrefixStore(str(attempt), base)
         dist.init_process_group(world.backend, store=used, rank=world.rank, world_size=2)
         check_sums(world)

@@ -78,6 +78,11 @@ def failure_repr(text: str, headline: str, path: str, line: int) -> ReprExceptio
     )
 
 
+def show_ids_as_they_are(config: pytest.Config) -> None:
+    """pytest shows an id with the path from the current directory to the root directory in front."""
+    config.cwd_relative_nodeid = lambda nodeid: nodeid  # type: ignore[method-assign]
+
+
 def base_temp(config: pytest.Config) -> Path:
     return config._tmp_path_factory.getbasetemp()  # type: ignore[attr-defined]
 
