@@ -129,6 +129,13 @@ def test_an_unreadable_file_is_named_with_the_cause(tmp_path, content, cause):
     assert cause in done.stderr
 
 
+def test_a_terminal_that_lacks_a_character_gets_the_same_verdict(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONIOENCODING", "ascii")
+    (path := tmp_path / "r.json").write_text(json.dumps(result(case("failed", id="Zoë"))))
+    run = command(path, path)
+    assert (run.returncode, "Zo\\xeb" in run.stdout) == (0, True)
+
+
 def test_format_1_opens_whole(tmp_path):
     """Every later release must pass this, with the sample unchanged."""
     sample = file.read(SAMPLE)

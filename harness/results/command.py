@@ -25,6 +25,7 @@ def compare_command(args: list[str]) -> int:
     given = parser.parse_args(args)
     if given.html and given.html.resolve() in (given.old.resolve(), given.new.resolve()):
         parser.error(f"--html would overwrite the result file {given.html}")
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]  # A crash would read as a regression.
     gc.disable()  # Loading makes millions of objects and no garbage.
     try:
         old, new = file.read(given.old), file.read(given.new)
