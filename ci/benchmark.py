@@ -91,7 +91,13 @@ SUITES = {
 # Two counts ask for the slope between them.
 ROWS: list[tuple[str, tuple[int, ...], str, tuple[int, ...], tuple[float, float] | None]] = [
     ("default", (200,), "MultiProcContinuousTest", (200,), (3, 2)),
-    ("default", (200, 600), "torchrun -m pytest, a group a test", (5, 25) if GPUS else (20, 200), (4, 10)),
+    (
+        "default",
+        (200, 600 if GPUS else 1200),
+        "torchrun -m pytest, a group a test",
+        (5, 25) if GPUS else (20, 320),
+        (4, 10),
+    ),
     ("process", (5, 35) if GPUS else (10, 110), "MultiProcessTestCase", (1, 3), (50, 20)),
     ("shared", (200,), "torchrun -m pytest, one group", (200,), (1.5, 2)),
     ("shared, by torchrun", (200,), "torchrun -m pytest, one group", (200,), (1 / 1.15, 1 / 1.15)),

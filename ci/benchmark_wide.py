@@ -48,8 +48,9 @@ def both_doors(source: str, count: int, *args: str, may_fail: bool = False) -> s
 
 
 def watching(count: int) -> str:
-    runs = [run([*OURS, "-s", f"--harness-watch={watch}"], LOOP, count) for watch in ("off", "on")]
-    off, on = (float(re.findall(r"each ([\d.]+)", one.output)[0]) for one in runs)
+    runs = [run([*OURS, "-s", f"--harness-watch={watch}"], LOOP, count) for watch in ("off", "on") * 3]
+    each = [float(re.findall(r"each ([\d.]+)", one.output)[0]) for one in runs]
+    off, on = statistics.median(each[::2]), statistics.median(each[1::2])
     return (
         f"{off:.0f} us off, {on:.0f} us on ({on / off - 1:+.0%}); {runs[0].peak_mib:.0f} and {runs[1].peak_mib:.0f} MiB"
     )
