@@ -70,6 +70,25 @@ def test_a_suite_that_makes_its_own_group_recovers_from_a_fault(project, style):
     assert run.cases["test_fault"]["message"] == "rank 1: killed by SIGABRT"
 
 
+@pytest.mark.parametrize("capture", ["fd", "no"])
+def test_a_report_shows_the_suite_and_nothing_of_the_ranks_own_machinery(project, capture):
+    project.write("conftest.py", FIXTURE.format(scope="session"))
+    project.tests("""
+        def test_refused():
+            print("mine")
+            dist.all_reduce(torch.ones(1), dist.ReduceOp.BAND)
+
+        def test_verbose(pytestconfig):
+            assert pytestconfig.option.verbose == 1
+    """)
+    run = project.run("test_it.py", "-v", f"--capture={capture}", door="torchrun")
+    assert run.verdicts == {"test_refused": "failed", "test_verbose": "passed"}, run.output
+    assert "1] mine" in run.output
+    assert run.output.count("test session starts") == 1
+    assert "no tests ran" not in run.output
+    assert "observer.py" not in run.output
+
+
 STYLE = ROOT / "tests/suites/pytorch_style"
 
 

@@ -15,6 +15,8 @@ import pytest
 from harness import linux
 from harness.seat import Descriptors, Seat
 
+_SILENT = -2  # The verbosity at which pytest prints no header and no summary.
+
 
 class FreshRank:
     """A pytest plugin that turns the session into a rank once it has collected."""
@@ -30,7 +32,7 @@ class FreshRank:
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_cmdline_main(self, config: pytest.Config) -> Generator[None, Any, Any]:
-        vars(config.option).update(self._spec["options"])
+        vars(config.option).update(self._spec["options"], verbose=_SILENT)
         if self._seat.files is not None:
             config.args = self._seat.files
         return (yield)
@@ -54,8 +56,10 @@ class FreshRank:
         if self._errors:
             self.rank.refuse(self._errors[0])
         else:
+            session.config.option.verbose = self._spec["options"]["verbose"]
             # Plugins may rename items after they are collected, as xdist's groups do.
             self.rank.serve(session, self._items | {item.nodeid: item for item in session.items})
+            session.config.option.verbose = _SILENT
         return True
 
 

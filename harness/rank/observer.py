@@ -22,6 +22,7 @@ from harness.rank.calls import OPERATORS, Args, Shape, count_fields
 from harness.verdict.ledger import CREATE
 from harness.verdict.words import spans
 
+__tracebackhide__ = True  # A backend's error passes through here, and is not about this code.
 _LIBRARIES = (
     os.path.dirname(torch.__file__) + os.sep,
     __file__,
