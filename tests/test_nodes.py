@@ -4,6 +4,7 @@ import os
 import shutil
 import socket
 import subprocess
+from contextlib import suppress
 
 import psutil
 import pytest
@@ -117,7 +118,8 @@ def check_lost(report, other):
 def test_a_killed_node(nodes, victim):
     processes, ranks = hanging(nodes)
     for process in [psutil.Process(processes[victim].pid), *psutil.Process(processes[victim].pid).children(True)]:
-        process.kill()
+        with suppress(psutil.NoSuchProcess):  # It may have gone with its parent.
+            process.kill()
     report, other = finish(nodes, processes)
     if victim == 1:
         check_lost(report, other)
