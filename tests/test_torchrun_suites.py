@@ -72,7 +72,8 @@ def test_a_suite_that_makes_its_own_group_recovers_from_a_fault(project, style):
 
 @pytest.mark.parametrize("capture", ["fd", "no"])
 def test_a_report_shows_the_suite_and_nothing_of_the_ranks_own_machinery(project, capture):
-    project.write("conftest.py", FIXTURE.format(scope="session"))
+    configure = "\n    def pytest_configure(config):\n        config.verbose_at_start = config.option.verbose\n"
+    project.write("conftest.py", FIXTURE.format(scope="session") + configure)
     project.tests("""
         def test_refused():
             print("mine")
@@ -80,6 +81,7 @@ def test_a_report_shows_the_suite_and_nothing_of_the_ranks_own_machinery(project
 
         def test_verbose(pytestconfig):
             assert pytestconfig.option.verbose == 1
+            assert pytestconfig.verbose_at_start == 1
     """)
     run = project.run("test_it.py", "-v", f"--capture={capture}", door="torchrun")
     assert run.verdicts == {"test_refused": "failed", "test_verbose": "passed"}, run.output
@@ -87,6 +89,7 @@ def test_a_report_shows_the_suite_and_nothing_of_the_ranks_own_machinery(project
     assert run.output.count("test session starts") == 1
     assert "no tests ran" not in run.output
     assert "observer.py" not in run.output
+    assert "[rank 1] \n" not in run.output
 
 
 STYLE = ROOT / "tests/suites/pytorch_style"

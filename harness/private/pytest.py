@@ -131,6 +131,14 @@ def silence_reporters(config: pytest.Config) -> None:
             hook._remove_plugin(impl.plugin)
 
 
+def silence_terminal(config: pytest.Config) -> None:
+    """Leave pytest's terminal only its own crashes to print. It stays registered, since plugins look it up."""
+    terminal = config.pluginmanager.get_plugin("terminalreporter")
+    for hook in config.pluginmanager.get_hookcallers(terminal) or ():
+        if hook.name != "pytest_internalerror":
+            hook._remove_plugin(terminal)
+
+
 def conftest_modules(config: pytest.Config) -> list[Any]:
     return list(config.pluginmanager._conftest_plugins)
 

@@ -13,9 +13,8 @@ from typing import Any
 import pytest
 
 from harness import linux
+from harness.private import pytest as private
 from harness.seat import Descriptors, Seat
-
-_SILENT = -2  # The verbosity at which pytest prints no header and no summary.
 
 
 class FreshRank:
@@ -32,7 +31,7 @@ class FreshRank:
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_cmdline_main(self, config: pytest.Config) -> Generator[None, Any, Any]:
-        vars(config.option).update(self._spec["options"], verbose=_SILENT)
+        vars(config.option).update(self._spec["options"])
         if self._seat.files is not None:
             config.args = self._seat.files
         return (yield)
@@ -42,6 +41,7 @@ class FreshRank:
         for name in ("lfplugin", "nfplugin", "stepwiseplugin"):  # They would overwrite the controller's cache.
             if config.pluginmanager.has_plugin(name):
                 config.pluginmanager.unregister(name=name)
+        private.silence_terminal(config)
 
     def pytest_itemcollected(self, item: pytest.Item) -> None:
         self._items[item.nodeid] = item
@@ -56,10 +56,8 @@ class FreshRank:
         if self._errors:
             self.rank.refuse(self._errors[0])
         else:
-            session.config.option.verbose = self._spec["options"]["verbose"]
             # Plugins may rename items after they are collected, as xdist's groups do.
             self.rank.serve(session, self._items | {item.nodeid: item for item in session.items})
-            session.config.option.verbose = _SILENT
         return True
 
 
