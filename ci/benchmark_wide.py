@@ -14,8 +14,10 @@ from pathlib import Path
 
 from timing import OURS, OURS_BY_TORCHRUN, PYTEST, marked, run
 
+from harness.model.journal import Call, Define, Issue
+from harness.model.messages import Activity, Failure
 from harness.verdict.diagnose import diagnose
-from harness.verdict.evidence import Evidence, Failure
+from harness.verdict.evidence import Evidence
 from harness.verdict.ledger import Ledger
 from harness.verdict.merge import merge
 
@@ -64,13 +66,14 @@ def unmarked() -> str:
 def simulated(size: int = 1024) -> str:
     began, ledger = time.perf_counter(), Ledger()
     for rank in range(size):
-        call = {"op": "barrier", "group": "0", "members": f"0-{size - 1}"}
-        ring = call | {"op": "recv", "peer": (rank + 1) % size}
-        records = [["call", 0, call], *([0, n] for n in range(20)), ["call", 1, ring], [1, 20]]
-        ledger.feed(rank, "\n".join(map(json.dumps, records)))
-    ranks = [Evidence(waiting=20, stack=f"stack {rank}") for rank in range(size)]
+        barrier, ring = (
+            Call("barrier", "0", f"0-{size - 1}"),
+            Call("recv", "0", f"0-{size - 1}", peer=(rank + 1) % size),
+        )
+        ledger.feed(rank, [Define(0, barrier), *(Issue(0, n) for n in range(20)), Define(1, ring), Issue(1, 20)])
+    ranks = [Evidence(activity=Activity(waiting=20), stack=f"stack {rank}") for rank in range(size)]
     assert merge(ranks, diagnose(ledger, ranks)).headline.startswith("deadlock")
-    merge([Evidence(failures=[Failure("call", f"error {rank}", "traceback")]) for rank in range(size)])
+    merge([Evidence(failures=[Failure("call", f"error {rank}", traceback="...")]) for rank in range(size)])
     return f"{time.perf_counter() - began:.2f} s"
 
 

@@ -6,3 +6,4 @@ PYTEST_DONT_REWRITE: `python -m harness` imports this package before pytest star
 from harness.world import World
 
 __all__ = ["World"]
+__version__ = "0.2.0"

@@ -12,7 +12,7 @@ def main() -> None:
         sys.exit(compare_command(args[1:]))
     if "TORCHELASTIC_RUN_ID" in os.environ and os.environ.get("LOCAL_RANK", "0") != "0":
         return  # The first worker of each node starts that node's ranks, from one import of torch.
-    from harness.launch import run
+    from harness.workloads.pytest.torchrun import run
 
     run(args)
 

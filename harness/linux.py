@@ -1,4 +1,4 @@
-"""The operating system's part in leaving no process behind."""
+"""What the harness needs from the operating system, mostly in order to leave no process behind."""
 
 from __future__ import annotations
 
@@ -6,8 +6,10 @@ import ctypes
 import os
 import signal
 import sys
+import tempfile
 import warnings
 from contextlib import suppress
+from pathlib import Path
 from typing import NoReturn
 
 # A real-time signal, so that a suite's own SIGUSR1 and SIGUSR2 handlers keep working.
@@ -30,19 +32,21 @@ def adopt_orphans() -> None:
     _libc.prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
-def wake_without_preempting() -> None:
-    """gloo's I/O thread spins on a lock. Woken on the holder's core, it would spin away a whole time slice."""
-    with suppress(OSError):
-        if os.sched_getscheduler(0) == os.SCHED_OTHER:
-            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-
-
 def exit_under_way(pid: int) -> int | None:
     """The exit code of a process that is dying. One that holds a GPU can take seconds more to be reapable."""
     with open(f"/proc/{pid}/stat", "rb") as file:
         fields = file.read().rpartition(b")")[2].split()
     exiting = 4  # PF_EXITING, among the flags of field 9. Field 52 is the wait status.
     return os.waitstatus_to_exitcode(int(fields[49])) if int(fields[6]) & exiting and len(fields) > 49 else None
+
+
+def scratch_file(folder: Path) -> int:
+    """A file with no name, open for reading and appending."""
+    fd, path = tempfile.mkstemp(dir=folder)
+    appending = os.open(path, os.O_RDWR | os.O_APPEND)
+    os.close(fd)
+    os.unlink(path)
+    return appending
 
 
 def flush() -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     import torch
@@ -20,7 +20,7 @@ class World:
         self.backend = backend
         self.device = device
         self._shared_path: Path | None = None
-        self._measurements: list[dict[str, Any]] = []
+        self._recorded: list[tuple[str, str, list[float]]] = []  # Names, units and samples.
 
     def __repr__(self) -> str:
         return f"<World rank {self.rank} of {self.size}, {self.backend} on {self.device}>"
@@ -49,4 +49,4 @@ class World:
         values = [float(samples)] if isinstance(samples, int | float) else [float(s) for s in samples]
         if not values or not all(map(math.isfinite, values)):
             raise ValueError(f"world.record({name!r}): samples must be one or more finite numbers")
-        self._measurements.append({"name": name, "unit": unit, "rank": self.rank, "samples": values})
+        self._recorded.append((name, unit, values))

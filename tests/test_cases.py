@@ -5,12 +5,14 @@ import json
 import re
 import sys
 
+import msgspec
 import pytest
 import torch
 from harness.cases.collectives import test_forms
 from harness.cases.known_bugs import version
 from harness.cases.matrix import every_row, pairwise
 
+from harness.model.results import Result
 from harness.results.compare import compare
 
 MODULE = [sys.executable, "-m", "harness"]
@@ -199,7 +201,7 @@ wrap(dist, "all_gather_into_tensor")(lambda original, *args: (time.sleep(0.05 * 
     new = sweep("-p", "plant")
     assert "straggler in all_gather: rank" in new.output
     assert "rank 1 takes" in json.dumps(new.cases["test_sweep[all_gather]"]["properties"]) or case["ranks"] > 2
-    assert compare(old.result, new.result).slowdowns
+    assert compare(*(msgspec.convert(run.result, Result) for run in (old, new))).slowdowns
 
 
 def test_pairwise_covers_every_allowed_pair_in_few_rows():

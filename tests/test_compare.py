@@ -5,11 +5,13 @@ import random
 import subprocess
 import sys
 
+import msgspec
 import pytest
-from conftest import ROOT
 
+from conftest import ROOT
+from harness.model.results import VERDICTS, Result
+from harness.results import compare as comparing
 from harness.results import file, page, text
-from harness.results.compare import compare
 from harness.results.secrets import safe_settings
 
 SAMPLE = ROOT / "tests/samples/format1.json"
@@ -27,6 +29,10 @@ def case(verdict, id="a", **more):
 
 def timed(samples, unit="s", **more):
     return case("passed", measurements=[{"name": "time@8", "unit": unit, "rank": 0, "samples": samples}], **more)
+
+
+def compare(old, new):
+    return comparing.compare(msgspec.convert(old, Result), msgspec.convert(new, Result))
 
 
 def command(*args):
@@ -116,8 +122,13 @@ def test_exit_status_without_torch(tmp_path):
         ("", "not valid JSON"),
         ("[]", "not a result file"),
         ('{"format": 2}', "upgrade"),
-        (json.dumps(result(case("fine"))), 'case 1 has a bad "verdict"'),
-        (json.dumps(result(timed(["1"]))), 'case 1 has a bad "measurements"'),
+        (json.dumps(result(case("fine"))), "'fine' - at `$.cases[0].verdict`"),
+        (json.dumps(result(timed(["1"]))), "at `$.cases[0].measurements[0].samples[0]`"),
+        (json.dumps(result(timed([float("nan")]))), "at `$.cases[0].measurements[0].samples[0]`"),
+        (json.dumps(result(timed([10**400]))), "out of range"),
+        (json.dumps(result(case("upstream_bug"))), "lacks the field `bug`"),
+        (json.dumps(result(case("\udcff"))), "surrogates"),
+        ('{"format": 1, "nodes": [], "complete": true}', "missing required field `cases`"),
     ],
 )
 def test_an_unreadable_file_is_named_with_the_cause(tmp_path, content, cause):
@@ -139,8 +150,10 @@ def test_a_terminal_that_lacks_a_character_gets_the_same_verdict(tmp_path, monke
 def test_format_1_opens_whole(tmp_path):
     """Every later release must pass this, with the sample unchanged."""
     sample = file.read(SAMPLE)
-    assert sample == json.loads(SAMPLE.read_text())
-    assert {case["verdict"] for case in sample["cases"]} == set(file.VERDICTS)
+    written = json.loads(SAMPLE.read_text())
+    assert sample.cases[-1].output == written["cases"][-1].pop("output") == []  # An empty field is not written again.
+    assert json.loads(msgspec.json.encode(sample)) == written
+    assert {case.verdict for case in sample.cases} == set(VERDICTS)
     assert command(SAMPLE, SAMPLE, f"--html={tmp_path}/page.html").returncode == 0
     html = (tmp_path / "page.html").read_text()
     for words in ("rank 1: ValueError: boom", "Operation by dtype", "data:image/svg+xml"):
@@ -150,10 +163,11 @@ def test_format_1_opens_whole(tmp_path):
 def test_users_text_stays_text(tmp_path):
     nasty = "<script>`x`\x1b[2J|$\\frac{"
     bad = case("failed", nasty, message=nasty, evidence=[[nasty, nasty]], params={"op": nasty, "dtype": nasty})
+    bad["unwatched"] = nasty
     bad["measurements"] = [{"name": f"{nasty}@8", "unit": nasty, "samples": [1.0]}]
     linked = case("bug x", "b") | {"bug": {"title": nasty, "link": "javascript:alert(1)"}}
     old, new = result(), result(bad, linked, torch=nasty)
-    page.write(tmp_path / "page.html", new, old, found := compare(old, new))
+    page.write(tmp_path / "page.html", *(msgspec.convert(r, Result) for r in (new, old)), found := compare(old, new))
     html = (tmp_path / "page.html").read_text()
     assert "<script" not in html and "javascript:" not in html and "&lt;script&gt;" in html
     assert "\x1b" not in text.plain(found)
@@ -194,7 +208,7 @@ def test_a_run_records_its_stack_measurements_page_and_traces(project):
     """)
     run = project.run("--harness-html=out/page.html", "--harness-profile=traces", NCCL_ALGO="Ring", TORCH_TOKEN="x")
     run.check_passed(2)
-    assert file.read(project.path / "run.json")["complete"]
+    assert file.read(project.path / "run.json").complete
     settings = run.result["nodes"][0]["settings"]
     assert (settings["NCCL_ALGO"], "TORCH_TOKEN" in settings) == ("Ring", False)
     assert [m["samples"] for m in run.cases["test_it"]["measurements"]] == [[1, 2], [1, 3]]

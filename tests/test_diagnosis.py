@@ -1,10 +1,12 @@
 """Seeded properties of the diagnosis, over generated programs on a simulated backend."""
 
-import json
 import random
 
 import pytest
 
+from harness.backends import GPU
+from harness.model.journal import Call, Define, Issue, Wait
+from harness.model.messages import Activity
 from harness.verdict.diagnose import diagnose
 from harness.verdict.evidence import Evidence
 from harness.verdict.ledger import Ledger
@@ -57,8 +59,8 @@ def simulate(dice, programs, on_stream=False, threads=()):
             index = issued[rank]
             meeting, call, _ = programs[rank][index]
             call = {key: value for key, value in call.items() if key != "sync"}
-            records = [["call", 0, call | {"nccl": on_stream, "ordered": on_stream}], [0, index]]
-            ledger.feed(rank, "\n".join(map(json.dumps, records + [["wait", index]] * on_stream)))
+            defined = Define(0, Call(**call, ordered=on_stream, needs_all=call["op"] in GPU.needs_all))
+            ledger.feed(rank, [defined, Issue(0, index)] + [Wait(index)] * on_stream)
             arrived.setdefault(meeting, set()).add(rank)
             issued[rank] += 1
             if not on_stream and ("sync" in programs[rank][index][1] or dice.random() < 0.7):
@@ -66,17 +68,19 @@ def simulate(dice, programs, on_stream=False, threads=()):
             elif not on_stream:
                 pending[rank].append(index)
         ranks = [
-            Evidence(waiting=blocked[r], threads=r in threads, finished=blocked[r] is None and not can_move(r))
+            Evidence(
+                activity=Activity(blocked[r], has_threads=r in threads), finished=blocked[r] is None and not can_move(r)
+            )
             for r in range(size)
         ]
-        yield diagnose(ledger, ranks), ledger
+        yield diagnose(ledger, ranks)
 
 
 @pytest.mark.parametrize("on_stream", [False, True])
 def test_correct_programs_raise_no_alarm(on_stream):
     for seed in SEEDS:
         dice = random.Random(seed)
-        assert not any(found for found, _ in simulate(dice, correct_program(dice, dice.randint(2, 6)), on_stream)), seed
+        assert not any(simulate(dice, correct_program(dice, dice.randint(2, 6)), on_stream)), seed
 
 
 def with_a_cycle(dice):
@@ -95,14 +99,14 @@ def with_a_cycle(dice):
 def test_a_cycle_is_found_and_blamed_on_its_members(on_stream):
     for seed in SEEDS:
         programs, cycle = with_a_cycle(dice := random.Random(seed))
-        *_, (found, _) = simulate(dice, programs, on_stream)
+        *_, found = simulate(dice, programs, on_stream)
         assert found and (found.kind, found.culprits) == ("deadlock", tuple(sorted(cycle))), seed
 
 
 def test_a_cycle_is_no_proof_while_a_member_has_another_thread():
     for seed in SEEDS:
         programs, cycle = with_a_cycle(dice := random.Random(seed))
-        assert not any(found for found, _ in simulate(dice, programs, threads=cycle[:1])), seed
+        assert not any(simulate(dice, programs, threads=cycle[:1])), seed
 
 
 def test_a_changed_argument_is_found_and_the_minority_is_blamed():
@@ -114,7 +118,7 @@ def test_a_changed_argument_is_found_and_the_minority_is_blamed():
             meeting, call, members = programs[rank][step := dice.choice(steps)]
             change = dice.choice([{"dtype": "int32"}, {"count": 3}, {"op": "barrier"}])
             programs[rank][step] = (meeting, call | change, members)
-            *_, (found, _) = simulate(dice, programs)
+            *_, found = simulate(dice, programs)
             assert found and (found.kind, found.culprits) == ("mismatch", (rank,)), seed
 
 
@@ -125,11 +129,5 @@ def test_a_rank_that_leaves_early_is_found():
         rank = dice.choice([rank for rank, program in enumerate(programs) if program])
         del programs[rank][dice.randrange(len(programs[rank])) :]
         if any(programs):
-            *_, (found, _) = simulate(dice, programs)
+            *_, found = simulate(dice, programs)
             assert found and found.kind == "abandoned", seed
-
-
-def test_the_ledger_forgets_what_is_settled():
-    call = {"op": "barrier", "group": "0", "members": "0, 1", "sync": 1}
-    programs = [[(n, call, [0, 1]) for n in range(2000)]] * 2
-    assert max(len(ledger.ops[0]) for _, ledger in simulate(random.Random(0), programs)) <= 3

@@ -7,6 +7,7 @@ import sysconfig
 
 import pytest
 import torch
+
 from conftest import ROOT, TORCHRUN
 
 MODULE = [sys.executable, "-m", "harness"]
@@ -124,9 +125,9 @@ def test_gpus_that_cuda_cannot_use_are_an_error(project):
         "conftest.py",
         """
         import torch
-        from harness.controller import hardware
+        from harness.backends import cuda
         torch.version.cuda = torch.version.cuda or "13.0"
-        hardware._gpus_are_present = lambda: True
+        cuda._gpus_are_present = lambda: True
     """,
     )
     project.tests(ON_NCCL)

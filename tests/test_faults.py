@@ -4,6 +4,7 @@ import os
 import sys
 
 import pytest
+
 from conftest import ROOT, alive
 
 sys.path.insert(0, str(ROOT / "ci"))
@@ -26,7 +27,7 @@ def test_every_fault_gets_its_verdict_and_nothing_else_fails(project, door, rank
 
 
 def test_a_flood_of_output_is_cut_and_a_slow_case_says_who_waits(project):
-    project.write("conftest.py", "from harness.controller import watch\nwatch.SLOW_AFTER = 0.6")
+    project.write("conftest.py", "from harness.engine import follow\nfollow.SLOW_AFTER = 0.6")
     project.tests("""
         @pytest.mark.ranks(2)
         def test_flood(world):

@@ -5,16 +5,15 @@ import subprocess
 import sys
 
 from conftest import alive, eventually
-
-from harness.controller.leases import Leases
+from harness.engine.leases import Leases
 
 EIGHT_GPUS = """
-    from harness.controller import hardware, pool
-    from harness.controller.placement import Gpu
-    hardware._find_gpus = lambda: (tuple(Gpu(f"GPU-made-up-{n}", "Made up", str(n), 80 << 30) for n in range(8)), None)
-    hardware.torch = type("torch", (), {"version": type("version", (), {"cuda": "0"}), "__version__": "0"})
-    hardware.dist = type("dist", (), {"is_nccl_available": lambda: False})
-    pool._LEASE_QUANTUM = 0.5
+    from harness.backends import cuda
+    from harness.engine import holder
+    from harness.model.hardware import Gpu
+    GPUS = tuple(Gpu(f"GPU-made-up-{n}", "Made up", str(n), 80 << 30) for n in range(8))
+    cuda.find_gpus = lambda: cuda.Inventory(GPUS)
+    holder._QUANTUM = 0.5
 """
 USE = """
     def use(world, until=lambda: True):
@@ -119,7 +118,7 @@ def test_idle_warm_ranks_make_way_for_a_waiter(project):
 
 def test_a_newcomer_does_not_pass_a_waiter_and_a_dead_waiter_blocks_nobody(tmp_path):
     def wait_for(gpus):
-        code = f"import pathlib; from harness.controller.leases import Leases; Leases(pathlib.Path({str(tmp_path)!r}))"
+        code = f"import pathlib; from harness.engine.leases import Leases; Leases(pathlib.Path({str(tmp_path)!r}))"
         code += f".acquire({gpus}, {len(gpus)}, lambda: print('waiting', flush=True)); print('got', flush=True)"
         return subprocess.Popen([sys.executable, "-c", code], stdout=subprocess.PIPE, text=True)
 

@@ -4,21 +4,25 @@ import random
 
 import pytest
 
-from harness.verdict.evidence import Evidence, Failure
-from harness.verdict.merge import Xfail, apply_xfail, fails_as, merge
+from harness.backends import says_peer_is_lost
+from harness.model.messages import Done, Failure, Skip
+from harness.verdict.evidence import Evidence
+from harness.verdict.expected import Xfail, apply_xfail, fails_as
+from harness.verdict.merge import merge
 from harness.verdict.words import name, spans, unspan
 
 
 def passed():
-    return Evidence(finished=True)
+    return Evidence(finished=True, done=Done())
 
 
 def skipped():
-    return Evidence(finished=True, skip="why")
+    return Evidence(finished=True, done=Done(), skip=Skip("call", "why", ("test_it.py", 1)))
 
 
 def failed(message, phase="call", xfail=None):
-    return Evidence(failures=[Failure(phase, message, "traceback", xfail=xfail)], finished=True)
+    failure = Failure(phase, message, says_peer_is_lost(message), "traceback", expected=xfail)
+    return Evidence(failures=[failure], finished=True, done=Done())
 
 
 VICTIM = "RuntimeError: [pair.cc:553] Connection closed by peer"
@@ -32,6 +36,7 @@ VICTIM = "RuntimeError: [pair.cc:553] Connection closed by peer"
         ([skipped(), skipped()], "skipped", "why"),
         ([skipped(), failed("E\nmore")], "failed", "rank 1: E"),
         ([passed(), Evidence()], "failed", "rank 1 never reported"),
+        ([passed(), Evidence(finished=True)], "failed", "rank 1 never reported"),
         ([passed(), Evidence(exit=0)], "failed", "rank 1: exited with code 0 before the case ended"),
         ([failed(VICTIM), Evidence(exit=-11)], "failed", "rank 1: killed by SIGSEGV"),
         ([passed(), failed(VICTIM)], "failed", f"rank 1: {VICTIM}"),

@@ -8,6 +8,7 @@ from contextlib import suppress
 
 import psutil
 import pytest
+
 from conftest import TORCHRUN, Project, alive, eventually
 
 SUITE = """

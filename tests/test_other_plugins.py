@@ -4,6 +4,7 @@ import json
 
 import pexpect
 import pytest
+
 from conftest import DOORS
 
 

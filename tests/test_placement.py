@@ -2,20 +2,28 @@
 
 import pytest
 
-from harness.controller.placement import Gpu, Node, environment, lacks_memory, place, shortfall
+from harness.engine.placement import lacks_memory, place, rank_spec, shortfall
+from harness.model.hardware import Gpu, Node
+from harness.model.jobs import CrewSpec
+from harness.model.results import Stack
 
 
 def node(tokens, machine="a", workers=1):
-    return Node(machine, workers, tuple(Gpu(f"{machine}{token}", "H100", str(token), 80 << 30) for token in tokens))
+    gpus = tuple(Gpu(f"{machine}{token}", "H100", str(token), 80 << 30) for token in tokens)
+    return Node(Stack(name=machine, gpus=[], settings={}), workers, gpus)
+
+
+def on_gpus(size, **options):
+    return CrewSpec(size, "nccl", uses_gpus=True, **options)
 
 
 def layout(size, *nodes, **options):
-    return [(p.node, p.gpu and p.gpu.uuid) for p in place(size, nodes, use_gpus=True, **options)]
+    return [(p.node, p.gpu and p.gpu.uuid) for p in place(on_gpus(size, **options), nodes)]
 
 
 def env(rank, size, *nodes):
-    forced, defaults = environment(rank, place(size, nodes, use_gpus=True), nodes)
-    return defaults | forced
+    spec = rank_spec(rank, on_gpus(size), place(on_gpus(size), nodes), nodes, port=1)
+    return spec.defaults | spec.env
 
 
 @pytest.mark.parametrize(("gpus", "size"), [(1, 1), (2, 2), (8, 2), (8, 8)])
@@ -52,7 +60,7 @@ def test_two_agents_on_one_machine_see_that_they_have_the_same_gpus():
 
 def test_hardware_that_falls_short():
     def places(size, gpus):
-        return place(size, [node(range(gpus))], use_gpus=True)
+        return place(on_gpus(size), [node(range(gpus))])
 
     assert shortfall(places(8, 1), gpus=1) is None
     assert shortfall(places(9, 1), gpus=0) == "needs more than 8 ranks on a GPU"

@@ -1,6 +1,7 @@
 """Suites written for `torchrun -m pytest`, unchanged."""
 
 import pytest
+
 from conftest import ROOT
 
 TESTS = """

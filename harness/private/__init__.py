@@ -1,1 +1,1 @@
-"""Every private name of torch and pytest that the engine relies on, a module for each."""
+"""Every private name of torch that the harness relies on. Those of pytest are in workloads/pytest/patches.py."""

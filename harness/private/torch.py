@@ -1,4 +1,4 @@
-"""The private parts of torch that the engine uses, for torch 2.6 and later."""
+"""The private parts of torch that the harness uses, for torch 2.6 and later."""
 
 from __future__ import annotations
 
@@ -192,7 +192,7 @@ def beyond_reset() -> bool:
     rpc = sys.modules.get("torch.distributed.rpc")
     return bool(
         _symmetric_memory_used  # Its C++ caches go by group name.
-        or _c10d._world.pg_coalesce_state  # An exception in a coalescing block leaves NCCL's group call open.
+        or _c10d._world.pg_coalesce_state  # An exception in a coalescing block leaves the backend's group call open.
         or getattr(rpc, "_init_counter", 0)
         or _C._len_torch_dispatch_stack()
         or _C._len_torch_function_stack() > (default_device() is not None)

@@ -1,1 +1,1 @@
-"""What runs inside a rank: pytest's own protocol for the test, with a process group around it."""
+"""What runs inside a rank: the loop that takes jobs, and the process group and isolation around each."""

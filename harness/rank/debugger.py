@@ -5,29 +5,29 @@ from __future__ import annotations
 import os
 import pdb
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from types import TracebackType
 from typing import Any
 
-import pytest
 from filelock import FileLock
 
-from harness.seat import Descriptors
-from harness.wire import Wire
+from harness.model.messages import Paused, RankEvent, Resumed
+from harness.model.ranks import Descriptors
 
 
 class Debugger:
-    def __init__(self, rank: int, wire: Wire, fds: Descriptors, base: Path) -> None:
-        self._rank, self._wire, self._fds = rank, wire, fds
+    def __init__(self, rank: int, send: Callable[[RankEvent], None], fds: Descriptors, base: Path) -> None:
+        self._rank, self._send, self._fds = rank, send, fds
         self._turn = base / "terminal.lock"
 
     def install(self) -> None:
-        """Take over breakpoint(), pdb.set_trace() and pytest.set_trace()."""
+        """Take over breakpoint() and pdb.set_trace()."""
 
         def set_trace(*args: Any, **kwargs: Any) -> None:
             self._make().set_trace(sys._getframe(1))
 
-        pdb.set_trace = pytest.set_trace = set_trace
+        pdb.set_trace = set_trace
 
     def post_mortem(self, error: BaseException, traceback: TracebackType) -> None:
         prompt = self._make(f"{type(error).__name__}: {error}")
@@ -39,13 +39,13 @@ class Debugger:
 
         class Prompt(pdb.Pdb):
             def interaction(self, frame: Any, traceback: Any) -> None:
-                outer._wire.send("paused")
+                outer._send(Paused())
                 try:
                     with FileLock(outer._turn):  # Ranks take turns at the one terminal.
                         self.message(f"\n[rank {outer._rank}] {banner}")
                         super().interaction(frame, traceback)
                 finally:
-                    outer._wire.send("resumed")
+                    outer._send(Resumed())
 
         # Unbuffered, so that this rank reads no line that was typed for the next one.
         keys = _Lines(self._fds.terminal_in)

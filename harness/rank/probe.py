@@ -8,8 +8,10 @@ from contextlib import suppress
 
 import psutil
 
+from harness.model.messages import Activity, Probe
+from harness.observe.frames import main_frame, source_line, user_frame
+from harness.observe.tap import Tap
 from harness.private import torch as private
-from harness.rank.observer import Observer, main_frame, source_line, user_frame
 from harness.threads import user_threads
 from harness.wire import Wire
 
@@ -19,26 +21,21 @@ def has_other_threads() -> bool:
     return bool(user_threads()) or private.rpc_running()
 
 
-def start(wire: Wire, observer: Observer) -> None:
+def start(wire: Wire[Probe, Activity], tap: Tap) -> None:
     # A bare thread doesn't show in threading.enumerate(), where a test may look for its own leaks.
-    _thread.start_new_thread(_answer, (wire, observer))
+    _thread.start_new_thread(_answer, (wire, tap))
 
 
-def _answer(wire: Wire, observer: Observer) -> None:
+def _answer(wire: Wire[Probe, Activity], tap: Tap) -> None:
     cpu, wall = time.process_time(), time.monotonic()
     with suppress(OSError):
         while wire.receive():
             busy = (time.process_time() - cpu) / (time.monotonic() - wall)
             cpu, wall = time.process_time(), time.monotonic()
-            wire.send("state", **_look(observer, busy))
+            wire.send(_look(tap, busy))
 
 
-def _look(observer: Observer, busy: float) -> dict[str, object]:
+def _look(tap: Tap, busy: float) -> Activity:
     frame = main_frame()
     idle = busy < 0.05 and private.waits_in_cpp(frame) and psutil.Process().status() == psutil.STATUS_SLEEPING
-    return {
-        "waiting": observer.waiting_for(frame),
-        "waiting_unseen": idle,
-        "threads": has_other_threads(),
-        "line": source_line(user_frame(frame)),
-    }
+    return Activity(tap.waiting_for(frame), idle, has_other_threads(), source_line(user_frame(frame)))

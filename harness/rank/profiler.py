@@ -1,4 +1,4 @@
-"""Profiles one rank through one case, for --harness-profile."""
+"""Profiles one rank through one job, for --harness-profile."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch.profiler import ProfilerActivity
 
+from harness.model.messages import Trace
 from harness.private import torch as private
 
 
@@ -16,12 +17,12 @@ class Profiler:
     def __init__(self) -> None:
         self._running: torch.profiler.profile | None = None
         self._events: list[dict[str, Any]] = []
-        self.with_cuda = torch.cuda.is_available()
+        self._with_cuda = torch.cuda.is_available()
         # A process has room for one profiler, and a test's own comes first.
         private.before_any_profiler(self._stop)
 
     def start(self) -> None:
-        activities = [ProfilerActivity.CPU] + [ProfilerActivity.CUDA] * self.with_cuda
+        activities = [ProfilerActivity.CPU] + [ProfilerActivity.CUDA] * self._with_cuda
         profile = torch.profiler.profile(activities=activities)
         profile.start()
         self._running = profile
@@ -38,8 +39,7 @@ class Profiler:
         base = trace.get("baseTimeNanoseconds", 0) / 1000
         self._events = [event | {"ts": event.get("ts", 0) + base} for event in trace["traceEvents"]]
 
-    def finish(self) -> list[dict[str, Any]]:
-        """The trace events, timed in microseconds of the wall clock."""
+    def finish(self) -> Trace:
         self._stop()
         events, self._events = self._events, []
-        return events
+        return Trace(events, self._with_cuda)

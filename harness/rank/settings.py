@@ -1,4 +1,4 @@
-"""Process-wide settings that a case may change, and that the next case must find as they were."""
+"""Process-wide settings that a job may change, and that the next job must find as they were."""
 
 from __future__ import annotations
 
@@ -12,11 +12,15 @@ from typing import Any
 import numpy
 import torch
 
+from harness import backends
 from harness.private import torch as private
 
 Knob = tuple[Callable[[], Any], Callable[[Any], object]]
 # Read once a process, so putting the variable back doesn't undo the change.
-_READ_ONCE = (b"NCCL_", b"TORCH_NCCL_", b"CUDA_VISIBLE_DEVICES", b"PYTORCH_CUDA_ALLOC_CONF", b"PYTORCH_ALLOC_CONF")
+_READ_ONCE = (
+    *(b"CUDA_VISIBLE_DEVICES", b"PYTORCH_CUDA_ALLOC_CONF", b"PYTORCH_ALLOC_CONF"),
+    *(prefix.encode() for backend in backends.ALL for prefix in backend.read_once),
+)
 _ENVIRON: dict[bytes, bytes] = os.environ._data  # type: ignore[attr-defined]  # Read 50 times faster than os.environ.
 _UNREADABLE = object()
 
@@ -26,7 +30,6 @@ def _attributes(owner: object, *names: str) -> list[Knob]:
 
 
 def _knobs() -> list[Knob]:
-    backends = torch.backends
     knobs: list[Knob] = [
         (os.getcwd, os.chdir),
         (torch.get_default_dtype, torch.set_default_dtype),
@@ -43,14 +46,14 @@ def _knobs() -> list[Knob]:
             lambda value: torch.use_deterministic_algorithms(value[0], warn_only=value[1]),
         ),
         *_attributes(sys, "excepthook"),  # Each init_process_group wraps it once more.
-        *_attributes(backends.cudnn, "enabled", "benchmark", "deterministic", "allow_tf32"),
-        *_attributes(backends.mkldnn, "enabled"),
-        *_attributes(backends, "fp32_precision"),
-        *_attributes(backends.cuda.matmul, "fp32_precision", "allow_fp16_reduced_precision_reduction"),
-        *_attributes(backends.cuda.matmul, "allow_bf16_reduced_precision_reduction"),
-        (backends.cuda.flash_sdp_enabled, backends.cuda.enable_flash_sdp),
-        (backends.cuda.math_sdp_enabled, backends.cuda.enable_math_sdp),
-        (backends.cuda.mem_efficient_sdp_enabled, backends.cuda.enable_mem_efficient_sdp),
+        *_attributes(torch.backends.cudnn, "enabled", "benchmark", "deterministic", "allow_tf32"),
+        *_attributes(torch.backends.mkldnn, "enabled"),
+        *_attributes(torch.backends, "fp32_precision"),
+        *_attributes(torch.backends.cuda.matmul, "fp32_precision", "allow_fp16_reduced_precision_reduction"),
+        *_attributes(torch.backends.cuda.matmul, "allow_bf16_reduced_precision_reduction"),
+        (torch.backends.cuda.flash_sdp_enabled, torch.backends.cuda.enable_flash_sdp),
+        (torch.backends.cuda.math_sdp_enabled, torch.backends.cuda.enable_math_sdp),
+        (torch.backends.cuda.mem_efficient_sdp_enabled, torch.backends.cuda.enable_mem_efficient_sdp),
     ]
     for device in ("cpu", "cuda"):
         knobs.append((partial(torch.is_autocast_enabled, device), partial(torch.set_autocast_enabled, device)))
@@ -86,7 +89,7 @@ class Snapshot:
         self._seeds = {knob: knob[0]() for knob in _SEEDS + [_GPU_SEED] * self._on_gpu}
 
     def accept_changes_since(self, earlier: Snapshot) -> None:
-        """Take on what has changed since `earlier`: it was a wider-scoped fixture's doing, and stays."""
+        """Take on what has changed since `earlier`: it was set up to outlast the job."""
         for name in earlier._changed_env():
             self._env.pop(name, None)
             if name in _ENVIRON:
@@ -118,7 +121,7 @@ class Snapshot:
 
 
 def seed_apart(random_state: object | None) -> None:
-    """After a fork, give this rank its own random numbers, unless a test module seeded them on import."""
+    """After a fork, give this rank its own random numbers, unless the user's code seeded them on import."""
     if torch.initial_seed() >= 2**32:  # Users' seeds are small; torch's own is 64 random bits.
         torch.seed()
     if numpy.random.get_state()[1][0] == 0x80000000:  # type: ignore[index]  # The mark of an unseeded, unused generator.

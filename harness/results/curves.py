@@ -9,7 +9,7 @@ from collections import defaultdict
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter
 
-from harness.results.file import CaseResult
+from harness.model.results import CaseResult
 from harness.results.measurements import Series, series
 
 _STYLES = {"old": {"color": "#8a8f98", "linestyle": "--"}, "new": {"color": "#1f5fbf"}}
@@ -17,7 +17,7 @@ _STYLES = {"old": {"color": "#8a8f98", "linestyle": "--"}, "new": {"color": "#1f
 
 def _curves(case: CaseResult | None) -> dict[tuple[str, str], list[Series]]:
     curves = defaultdict(list)
-    for one in series(case or {}).values():
+    for one in series(case).values() if case else ():
         if one.point:
             curves[one.curve, one.unit].append(one)
     return {key: sorted(points, key=lambda one: one.point or 0) for key, points in curves.items()}

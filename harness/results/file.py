@@ -3,18 +3,14 @@
 from __future__ import annotations
 
 import json
-import math
 import os
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
-FORMAT = 1
+import msgspec
+
+from harness.model.results import FORMAT, CaseResult, Result
+
 LARGEST_FILE = 2 << 30
-VERDICTS = ("passed", "failed", "skipped", "xfailed", "xpassed", "upstream_bug")
-
-Result = dict[str, Any]
-CaseResult = dict[str, Any]
 
 
 class Unreadable(Exception):
@@ -34,86 +30,40 @@ class Writer:
         os.pwrite(self._fd, (text + closing).encode(), self._end)
         self._end += len(text)
 
-    def begin(self, head: Result, cases: list[CaseResult]) -> None:
-        self._end, self._cases = 0, len(cases)
-        self._append(json.dumps(head)[:-1] + ', "cases": [' + ",".join("\n" + json.dumps(case) for case in cases))
+    def begin(self, result: Result) -> None:
+        """Write the result so far, in place of all that the file had."""
+        head = msgspec.to_builtins(result)
+        cases = ",".join("\n" + json.dumps(case) for case in head.pop("cases"))
+        del head["complete"], head["exit_status"]
+        self._end, self._cases = 0, len(result.cases)
+        self._append(json.dumps(head)[:-1] + ', "cases": [' + cases)
 
     def add(self, case: CaseResult) -> None:
-        self._append(("," if self._cases else "") + "\n" + json.dumps(case))
+        self._append(("," if self._cases else "") + "\n" + json.dumps(msgspec.to_builtins(case)))
         self._cases += 1
 
-    def close(self, tail: Result) -> None:
-        self._append("", "\n], " + json.dumps(tail)[1:] + "\n")
+    def close(self, result: Result) -> None:
+        self._append(
+            "", "\n], " + json.dumps({"complete": result.complete, "exit_status": result.exit_status})[1:] + "\n"
+        )
         os.close(self._fd)
-
-
-def _is_number(value: object) -> bool:
-    return type(value) in (int, float) and math.isfinite(value)  # type: ignore[arg-type]
-
-
-def _has(**fields: type) -> Callable[[Any], bool]:
-    return lambda value: isinstance(value, dict) and all(isinstance(value.get(k), t) for k, t in fields.items())
-
-
-def _list_of(check: Callable[[Any], bool]) -> Callable[[Any], bool]:
-    return lambda value: isinstance(value, list) and all(map(check, value))
-
-
-def _is_text(value: object) -> bool:
-    return isinstance(value, str)
-
-
-def _is_measurement(value: Any) -> bool:
-    return _has(name=str, unit=str, samples=list)(value) and value["samples"] and all(map(_is_number, value["samples"]))
-
-
-_TITLED_TEXTS = _list_of(lambda pair: _list_of(_is_text)(pair) and len(pair) == 2)
-_CASE_FIELDS: dict[str, Callable[[Any], bool]] = {
-    "id": _is_text,
-    "verdict": lambda value: value in VERDICTS,
-    "duration": _is_number,
-    "message": _is_text,
-    "backend": _is_text,
-    "ranks": _is_number,
-    "culprits": _list_of(_is_number),
-    "bug": _has(title=str, link=str),
-    "measurements": _list_of(_is_measurement),
-    "evidence": _TITLED_TEXTS,
-    "output": _TITLED_TEXTS,
-    "properties": _TITLED_TEXTS,
-    "params": lambda value: isinstance(value, dict) and all(map(_is_text, value.values())),
-}
-
-
-def _fault(result: Any) -> str | None:
-    if not _has(format=int)(result):
-        return "it is not a result file; write one with --harness-json=PATH"
-    if result["format"] != FORMAT:
-        return f"it has format {result['format']}, and this release reads format {FORMAT}; upgrade torchrun-harness"
-    if not _has(cases=list, nodes=list, complete=bool)(result):
-        return 'it lacks "cases", "nodes" or "complete"'
-    if not all(_has(gpus=list, settings=dict)(node) and all(map(_is_text, node["gpus"])) for node in result["nodes"]):
-        return 'a node lacks "gpus" or "settings"'
-    for number, case in enumerate(result["cases"], 1):
-        if not isinstance(case, dict) or "id" not in case or "verdict" not in case:
-            return f'case {number} lacks "id" or "verdict"'
-        for field, value in case.items():
-            if field in _CASE_FIELDS and not _CASE_FIELDS[field](value):
-                return f'case {number} has a bad "{field}": {repr(value)[:80]}'
-        if case["verdict"] == "upstream_bug" and "bug" not in case:
-            return f'case {number} lacks "bug"'
-    return None
 
 
 def read(path: Path) -> Result:
     try:
         if path.stat().st_size > LARGEST_FILE:
             raise Unreadable(path, f"it is over {LARGEST_FILE >> 30} GiB")
-        result = json.loads(path.read_bytes())
+        data = json.loads(path.read_bytes())  # Unlike msgspec's parser, this takes UTF-16 and lone surrogates.
     except OSError as error:
         raise Unreadable(path, error.strerror or str(error)) from None
     except (ValueError, RecursionError) as error:
         raise Unreadable(path, f"it is not valid JSON ({error})") from None
-    if fault := _fault(result):
-        raise Unreadable(path, fault)
-    return result
+    if not (isinstance(data, dict) and isinstance(data.get("format"), int)):
+        raise Unreadable(path, "it is not a result file; write one with --harness-json=PATH")
+    if data["format"] != FORMAT:
+        cause = f"it has format {data['format']}, and this release reads format {FORMAT}; upgrade torchrun-harness"
+        raise Unreadable(path, cause)
+    try:
+        return msgspec.convert(data, Result)
+    except (msgspec.ValidationError, UnicodeError) as error:
+        raise Unreadable(path, str(error)) from None

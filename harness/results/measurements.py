@@ -6,7 +6,8 @@ import statistics
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+
+from harness.model.results import CaseResult
 
 SHARED_GPU = "ranks shared a GPU, so this is no measure of the interconnect"
 FEWEST_SAMPLES = 5
@@ -40,11 +41,11 @@ def _is_rate(unit: str) -> bool:
     return unit.endswith("/s")
 
 
-def series(case: dict[str, Any]) -> dict[tuple[str, str], Series]:
+def series(case: CaseResult) -> dict[tuple[str, str], Series]:
     """Where ranks took as many samples each, a sample is the worst rank's. Otherwise they are pooled."""
     by_rank: dict[tuple[str, str], dict[object, list[float]]] = defaultdict(lambda: defaultdict(list))
-    for measurement in case.get("measurements", ()):
-        by_rank[measurement["name"], measurement["unit"]][str(measurement.get("rank"))] += measurement["samples"]
+    for measurement in case.measurements:
+        by_rank[measurement.name, measurement.unit][measurement.rank] += measurement.samples
     merged = {}
     for (name, unit), ranks in by_rank.items():
         if len({len(samples) for samples in ranks.values()}) == 1:
@@ -62,7 +63,7 @@ def _worsening(old: Series, new: Series) -> float:
     return min(best, statistics.median(after) / statistics.median(before))
 
 
-def slowdowns(old_case: dict[str, Any], new_case: dict[str, Any]) -> Iterator[str]:
+def slowdowns(old_case: CaseResult, new_case: CaseResult) -> Iterator[str]:
     """Say which curves, or single points of a curve, are worse beyond noise."""
     old, new = series(old_case), series(new_case)
     curves: dict[tuple[str, str], dict[tuple[str, str], float]] = defaultdict(dict)
@@ -80,9 +81,9 @@ def slowdowns(old_case: dict[str, Any], new_case: dict[str, Any]) -> Iterator[st
             yield f"{ratios[worst]:.1f}x worse at one point ({example})"
 
 
-def table(case_id: str, case: dict[str, Any]) -> list[str]:
+def table(case: CaseResult) -> list[str]:
     rows: dict[int | None, list[str]] = defaultdict(list)
     for one in series(case).values():
         rows[one.point].append(f"{one.curve} {one.median:9.4g} {one.unit}")
-    lines = [f"{case_id}  ({SHARED_GPU})" if case.get("shares_gpu") else case_id]
+    lines = [f"{case.id}  ({SHARED_GPU})" if case.shares_gpu else case.id]
     return lines + [f"{'' if point is None else point:>14}  {'   '.join(cells)}" for point, cells in rows.items()]

@@ -5,7 +5,9 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping
 
-_PREFIXES = ("NCCL_", "TORCH_", "CUDA_", "GLOO_")
+from harness import backends
+
+_PREFIXES = ("TORCH_", "CUDA_", *(backend.prefix for backend in backends.ALL))
 _SECRET_NAME = re.compile(
     r"TOKEN|SECRET|PASS|CREDENTIAL|AUTH|PRIVATE|COOKIE|SIGNATURE|KEY|(^|_)(PWD|PAT|DSN)($|_)", re.I
 )

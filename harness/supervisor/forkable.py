@@ -1,4 +1,4 @@
-"""Decides whether ranks can be forked from the process that has collected the tests."""
+"""Decides whether ranks can be forked from the process that has imported the user's code."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _USES_COMPILER = re.compile(rb"(DistributedDataParallel|DDP|fully_shard|torch\.c
 
 
 def obstacle(sources: Iterable[Path]) -> str | None:
-    """What importing the tests did that a forked rank could not live with."""
+    """What importing the user's code did that a forked rank could not live with."""
     if private.cuda_spoils_fork():
         return "started CUDA"
     if dist.is_initialized():

@@ -19,12 +19,7 @@ class Output:
     def read(self) -> None:
         """Read what is there, but never so much that a flood starves the supervisor's other work."""
         for _ in range(32):
-            try:
-                data = os.read(self.fd, 1 << 16)
-            except BlockingIOError:
-                return
-            if not data:
-                self.closed = True
+            if not (data := self._read_once()):
                 return
             room = KEPT - len(self._head)
             self._head += data[:room]
@@ -41,13 +36,16 @@ class Output:
         return text
 
     def take_lines(self) -> str:
-        """For -s: the whole lines that have come, with nothing cut."""
-        try:
-            data = os.read(self.fd, 1 << 16)
-        except BlockingIOError:
-            return ""
-        self.closed = not data
-        self._head += data
+        """For live output: the whole lines that have come, with nothing cut."""
+        self._head += self._read_once()
         end = self._head.rfind(b"\n") + 1 if len(self._head) < KEPT else len(self._head)
         lines, self._head = self._head[:end], self._head[end:]
         return lines.decode(errors="replace")
+
+    def _read_once(self) -> bytes:
+        try:
+            data = os.read(self.fd, 1 << 16)
+        except BlockingIOError:
+            return b""
+        self.closed = not data
+        return data

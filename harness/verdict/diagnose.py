@@ -7,35 +7,36 @@ from collections.abc import Hashable, Sequence
 
 from harness.verdict.evidence import Evidence
 from harness.verdict.finding import Finding, describe
-from harness.verdict.ledger import Ledger, Op, members_of
-from harness.verdict.mismatch import mismatch
+from harness.verdict.ledger import Ledger
+from harness.verdict.mismatch import agree, mismatch
+from harness.verdict.slots import Op, members_of
 from harness.verdict.words import join, name, sides
 
 
 def diagnose(ledger: Ledger, ranks: Sequence[Evidence]) -> Finding | None:
-    """Return what these facts prove, and let the ledger forget what is settled.
+    """Return what these facts prove.
 
     While ranks still run, the facts are of slightly different moments: trust a finding once it has lasted.
     """
-    ledger.run_streams()
-    wrong = {slot: found for slot in ledger.slots() if (found := mismatch(slot, len(ranks)))}
-    ledger.forget(keep=set(wrong))
-    if ledger.blind:
-        return None
-    # A rank that has failed is out of step for that reason, which is no news.
-    first_hand = [slot for slot in wrong if not any(op.tainted for op in slot.ops.values())]
-    if first_hand:
-        return wrong[min(first_hand, key=lambda slot: min(op.index for op in slot.ops.values()))]
-    if any(rank.broken and not rank.suffered for rank in ranks):
+    # A rank that has failed is out of step for that reason, so its later operations are left out.
+    wrong = [s for s in ledger.slots() if not agree(s) and not any(op.after_failure for op in s.ops.values())]
+    if wrong:
+        return mismatch(min(wrong, key=lambda slot: min(op.index for op in slot.ops.values())), len(ranks))
+    if not _has_every_operation(ledger, ranks) or any(rank.broken and not rank.lost_a_peer for rank in ranks):
         return None
     return _abandoned(ledger, ranks) or _deadlock(ledger, ranks)
+
+
+def _has_every_operation(ledger: Ledger, ranks: Sequence[Evidence]) -> bool:
+    """Only then does an operation that is missing from the ledger mean anything."""
+    return not ledger.unwatched and not any(rank.journal_behind for rank in ranks)
 
 
 def _lacks_peer(ledger: Ledger, op: Op) -> bool:
     inbox = op.slot.channel.inbox
     if inbox in ledger.any_source:
         assert inbox
-        return op.call.op == "recv" and ledger.surplus[inbox] < 0
+        return op.call.op == "recv" and ledger.surplus.get(inbox, 0) < 0
     return not op.slot.full
 
 
@@ -43,10 +44,10 @@ def _host_wait(ledger: Ledger, rank: int, evidence: Evidence) -> Op | None:
     """The operation that blocks this rank's main thread for want of a peer."""
     if evidence.finished:
         return None
-    if evidence.waiting is not None:
-        op = ledger.ops[rank].get(evidence.waiting)
+    if evidence.activity.waiting is not None:
+        op = ledger.ops[rank].get(evidence.activity.waiting)
         return op if op and _lacks_peer(ledger, op) else None
-    if evidence.waiting_unseen:
+    if evidence.activity.waiting_unseen:
         open_ops = [op for op in ledger.ops[rank].values() if _lacks_peer(ledger, op)]
         if len({op.slot.channel for op in open_ops}) == 1:
             return open_ops[0]
@@ -56,7 +57,7 @@ def _host_wait(ledger: Ledger, rank: int, evidence: Evidence) -> Op | None:
 def waits(ledger: Ledger, ranks: Sequence[Evidence]) -> dict[int, Op]:
     """For each rank that can't go on until a peer does something: the operation that it waits for."""
     found = {}
-    for rank, evidence in enumerate(ranks):
+    for rank, evidence in enumerate(ranks if _has_every_operation(ledger, ranks) else ()):
         stream = ledger.streams.get(rank)
         if op := (stream[0][1] if stream else None) or _host_wait(ledger, rank, evidence):
             found[rank] = op
@@ -80,8 +81,8 @@ def who_waits(ledger: Ledger, waiting: dict[int, Op], size: int) -> list[str]:
 
 
 def _abandoned(ledger: Ledger, ranks: Sequence[Evidence]) -> Finding | None:
-    """An operation that needs a rank which has already finished the case."""
-    gone = {rank for rank, evidence in enumerate(ranks) if evidence.finished and not evidence.threads}
+    """An operation that needs a rank which has already finished the job."""
+    gone = {rank for rank, evidence in enumerate(ranks) if evidence.finished and not evidence.has_threads}
     if not gone:
         return None
     waiting = waits(ledger, ranks)
@@ -93,7 +94,7 @@ def _abandoned(ledger: Ledger, ranks: Sequence[Evidence]) -> Finding | None:
             absent = _awaited(ledger, op) if gone.issuperset(_awaited(ledger, op)) else []
         else:
             absent = [rank for rank in slot.missing if rank in gone]
-        if not absent or op.tainted:
+        if not absent or op.after_failure:
             continue
         issuers, place = sorted(slot.ops), describe(op, len(ranks))
         skipped = [rank for rank in absent if ranks[rank].skip is not None]
@@ -103,7 +104,8 @@ def _abandoned(ledger: Ledger, ranks: Sequence[Evidence]) -> Finding | None:
             blamed = issuers if len(issuers) < len(absent) else sorted(issuers + absent)
             return Finding("abandoned", tuple(blamed), headline, token=(op.index,))
         culprits = skipped or absent
-        how = f"skipped ({ranks[skipped[0]].skip})" if skipped else "returned early"
+        skip = ranks[culprits[0]].skip
+        how = f"skipped ({skip.reason})" if skip else "returned early"
         headline = f"{name(culprits)} {how} and never joined {name(issuers)} in {place}"
         return Finding("abandoned", tuple(culprits), headline, token=(op.index,))
     return None
@@ -124,12 +126,12 @@ def _deadlock(ledger: Ledger, ranks: Sequence[Evidence]) -> Finding | None:
         peers = _awaited(ledger, op)
         needs[meeting] = [("host", peer) for peer in peers if peer not in op.slot.ops]
         if mover[0] == "stream":
-            needs[meeting] += [("stream", peer) for peer in peers if not ranks[peer].threads]
+            needs[meeting] += [("stream", peer) for peer in peers if not ranks[peer].has_threads]
         if op.slot.channel.inbox in ledger.any_source:
             any_will_do.add(meeting)
 
     for rank, evidence in enumerate(ranks):
-        if evidence.threads:
+        if evidence.has_threads:
             continue
         if op := _host_wait(ledger, rank, evidence):
             block(("host", rank), op)
@@ -176,8 +178,8 @@ def _never_free(needs: dict[Hashable, list[Hashable]], any_will_do: set[Hashable
 
 
 def standstill(ledger: Ledger, ranks: Sequence[Evidence]) -> tuple[list[int], list[str]]:
-    """For a case that is slow: the ranks that hold it up, and a clause for each thing that ranks are doing."""
-    waiting = {} if ledger.blind else waits(ledger, ranks)
+    """For a job that is slow: the ranks that hold it up, and a clause for each thing that ranks are doing."""
+    waiting = waits(ledger, ranks)
     busy = [rank for rank, evidence in enumerate(ranks) if not evidence.finished and rank not in waiting]
     awaited = {peer for op in {op.slot: op for op in waiting.values()}.values() for peer in _awaited(ledger, op)}
     culprits = [rank for rank in busy if rank in awaited] or busy or sorted(waiting) or list(range(len(ranks)))
@@ -187,7 +189,7 @@ def standstill(ledger: Ledger, ranks: Sequence[Evidence]) -> tuple[list[int], li
         if evidence.finished:
             return "waiting for the GPU to finish"
         phase = "" if evidence.phase == "call" else f" in {evidence.phase}"
-        return f"still running{phase}" + (f" at {evidence.line}" if evidence.line else "")
+        return f"still running{phase}" + (f" at {evidence.activity.line}" if evidence.activity.line else "")
 
     running = sides([rank for rank in culprits if rank not in waiting], doing)
     clauses = [f"{name(side)} {'is' if len(side) == 1 else 'are'} {what}" for what, side in running.items()]

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Literal
 
-from harness.verdict.ledger import CREATE, Op, members_of
+from harness.model.journal import CREATE
+from harness.verdict.slots import Op, members_of
 
 
 @dataclass(frozen=True)
 class Finding:
-    kind: str  # mismatch, abandoned, deadlock, stopped, timeout or lost
+    kind: Literal["mismatch", "abandoned", "deadlock", "stopped", "timeout"]
     culprits: tuple[int, ...]
     headline: str
     details: tuple[str, ...] = ()

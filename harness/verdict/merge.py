@@ -1,13 +1,15 @@
-"""Merges the ranks' evidence into the one verdict of a case."""
+"""Merges the ranks' evidence into the one verdict of a job."""
 
 from __future__ import annotations
 
 import re
 import signal
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+from typing import Literal
 
-from harness.verdict.evidence import PHASES, Evidence
+from harness.model.jobs import PHASES, Phase
+from harness.verdict.evidence import Evidence
 from harness.verdict.finding import Finding
 from harness.verdict.words import join, name, sides
 
@@ -17,21 +19,14 @@ _LONGEST_CAUSE = 400
 
 @dataclass(frozen=True)
 class Verdict:
-    outcome: str  # passed, failed, skipped, xfailed or xpassed
+    outcome: Literal["passed", "failed", "skipped", "xfailed", "xpassed"]
     headline: str = ""  # For a failure, who and why. Otherwise the reason for a skip or xfail.
-    phase: str = "call"
+    phase: Phase = "call"
     culprits: tuple[int, ...] = ()
     evidence: list[tuple[str, str]] = field(default_factory=list)  # Titled tracebacks and stacks.
     where: tuple[str, int] | None = None
     causes: tuple[str, ...] = ()  # Each distinct cause, uncut.
-    xfail: str | None = None  # The reason, where pytest expected every cause.
-
-
-@dataclass(frozen=True)
-class Xfail:
-    reason: str
-    strict: bool = False
-    names_exceptions: bool = False  # It has `raises=`, which a crash or a hang doesn't meet.
+    expected: str | None = None  # The reason, where the workload expected every cause.
 
 
 def exit_cause(code: int) -> str:
@@ -58,7 +53,7 @@ def _first_line(text: str) -> str:
     return line if len(line) <= _LONGEST_CAUSE else line[:_LONGEST_CAUSE] + "..."
 
 
-def _phase(evidence: Evidence) -> str:
+def _phase(evidence: Evidence) -> Phase:
     return evidence.failures[0].phase if evidence.failures else evidence.phase
 
 
@@ -88,22 +83,22 @@ def cap(titled: list[tuple[str, str]]) -> list[tuple[str, str]]:
 def merge(ranks: Sequence[Evidence], finding: Finding | None = None) -> Verdict:
     everyone = range(len(ranks))
     broken = [rank for rank in everyone if ranks[rank].broken]
-    culprits = [rank for rank in broken if not ranks[rank].suffered]
+    culprits = [rank for rank in broken if not ranks[rank].lost_a_peer]
     if finding:
         evidence = [("what each rank is in", "\n".join(finding.details))] if finding.details else []
         others = [rank for rank in everyone if rank in culprits or rank not in broken]
         evidence += _show(ranks, sorted(others, key=lambda rank: rank not in finding.culprits))
         phase = min((_phase(ranks[rank]) for rank in finding.culprits), key=PHASES.index)
-        # Only a hang belongs to the phase that the rank is in; the rest is about what the test did.
+        # Only a hang belongs to the phase that the rank is in; the rest is about what the job did.
         phase = phase if finding.kind in ("timeout", "stopped") else "call"
         return Verdict("failed", finding.headline, phase, finding.culprits, evidence, causes=(finding.headline,))
     if broken:
         return _merge_broken(ranks, culprits or broken, broken)
-    if silent := [rank for rank in everyone if not ranks[rank].finished]:
+    if silent := [rank for rank in everyone if not ranks[rank].done]:
         headline = f"{name(silent)} never reported"
         return Verdict("failed", headline, culprits=tuple(silent), causes=(headline,))
-    if all(evidence.skip is not None for evidence in ranks):
-        return Verdict("skipped", ranks[0].skip or "", "setup" if ranks[0].phase == "setup" else "call")
+    if (skip := ranks[0].skip) and all(evidence.skip for evidence in ranks):
+        return Verdict("skipped", skip.reason, skip.phase, where=skip.where)
     return Verdict("passed")
 
 
@@ -117,7 +112,7 @@ def _merge_broken(ranks: Sequence[Evidence], culprits: list[int], broken: list[i
     if ended := [rank for rank, e in enumerate(ranks) if not e.broken and not e.finished]:
         evidence.append((name(ended), "Had not finished, and had not failed. Ended by the harness."))
     first = ranks[ordered[0][1][0]]
-    reasons = [f.xfail for rank in culprits for f in ranks[rank].failures]
+    reasons = [f.expected for rank in culprits for f in ranks[rank].failures]
     crashed = any(not ranks[rank].failures for rank in culprits)
     return Verdict(
         "failed",
@@ -127,23 +122,5 @@ def _merge_broken(ranks: Sequence[Evidence], culprits: list[int], broken: list[i
         evidence,
         where=first.failures[0].where if first.failures else None,
         causes=tuple(dict.fromkeys(_cause(ranks[rank]) for rank in culprits)),
-        xfail=None if crashed or None in reasons else reasons[0],
+        expected=None if crashed or None in reasons else reasons[0],
     )
-
-
-def apply_xfail(verdict: Verdict, mark: Xfail | None) -> Verdict:
-    if verdict.outcome == "failed":
-        if verdict.xfail is not None:
-            return replace(verdict, outcome="xfailed", headline=verdict.xfail)
-        if mark and not mark.names_exceptions:
-            return replace(verdict, outcome="xfailed", headline=mark.reason)
-    elif verdict.outcome == "passed" and mark:
-        if mark.strict:
-            return Verdict("failed", f"[XPASS(strict)] {mark.reason}")
-        return Verdict("xpassed", mark.reason)
-    return verdict
-
-
-def fails_as(verdict: Verdict, pattern: str) -> bool:
-    """Whether a failure is wholly the known one: each of its causes matches."""
-    return bool(verdict.causes) and all(re.search(pattern, cause, re.DOTALL) for cause in verdict.causes)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from harness.model.journal import Call
 from harness.verdict.finding import Finding, describe
-from harness.verdict.ledger import Call, Slot
+from harness.verdict.slots import Slot
 from harness.verdict.words import join, name, sides
 
 _FIELDS = {"op": "op", "dtype": "dtype", "count": "element count", "reduce": "reduce op", "root": "root"}
@@ -19,8 +20,7 @@ def _disagreement(slot: Slot) -> str | None:
         if send.dtype != recv.dtype and send.count:
             return "dtype"
         assert isinstance(send.count, int) and isinstance(recv.count, int)
-        # gloo lets a receiver offer more room than it needs.
-        return "count" if send.count > recv.count or (send.nccl and send.count < recv.count) else None
+        return "count" if send.count > recv.count or (send.exact and send.count < recv.count) else None
     for field in _FIELDS:
         values = [value for call in calls if (value := getattr(call, field)) is not None]
         if values and values.count(values[0]) != len(values):
@@ -35,8 +35,8 @@ def _uneven_pair(slot: Slot) -> tuple[int, int, int, int] | None:
     members = slot.channel.members
     calls = [slot.ops[rank].call for rank in members]
 
-    def row(call: Call, splits: list[int] | None) -> list[int]:
-        return splits or [call.count if isinstance(call.count, int) else 0] * len(members)
+    def row(call: Call, splits: tuple[int, ...] | None) -> tuple[int, ...]:
+        return splits or (call.count if isinstance(call.count, int) else 0,) * len(members)
 
     sent = [row(call, call.sends) for call in calls]
     received = [row(call, call.receives) for call in calls]
@@ -47,15 +47,17 @@ def _uneven_pair(slot: Slot) -> tuple[int, int, int, int] | None:
     return None
 
 
-def mismatch(slot: Slot, size: int) -> Finding | None:
-    ops = slot.ops
-    call = next(iter(ops.values())).call
-    if call.sends is None and all(op.call is call for op in ops.values()):
-        return None
-    field = _disagreement(slot)
+def agree(slot: Slot) -> bool:
+    calls = [op.call for op in slot.ops.values()]
+    if calls[0].sends is None and calls.count(calls[0]) == len(calls):
+        return True
+    return not (_disagreement(slot) or _uneven_pair(slot))
+
+
+def mismatch(slot: Slot, size: int) -> Finding:
+    """Describe a slot whose operations don't agree."""
+    ops, field = slot.ops, _disagreement(slot)
     pair = None if field else _uneven_pair(slot)
-    if not (field or pair):
-        return None
     places = sides(sorted(ops), lambda rank: describe(ops[rank], size))
     details = tuple(f"{name(ranks)}: {place}" for place, ranks in places.items())
     first = ops[min(ops)]

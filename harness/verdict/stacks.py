@@ -5,8 +5,8 @@ from __future__ import annotations
 import re
 from itertools import takewhile
 
-_RUNNER = re.compile(r"/(_pytest|pluggy)/")
-_OURS = re.compile(r"/harness/(rank|private|supervisor|wire)")
+_RUNNER = re.compile(r"/(_pytest|pluggy)/|/harness/rank/loop.py")  # What calls the user's code on the main thread.
+_OURS = re.compile(r"/harness/(backends|observe|private|rank|supervisor|wire|workloads)")
 
 
 def trim_stacks(dump: str) -> str:

@@ -1,1 +1,0 @@
-"""The pytest session that reports: it plans cases, hands them to ranks and logs the verdicts."""

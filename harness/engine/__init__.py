@@ -1,0 +1,1 @@
+"""The controller's side: it runs jobs on crews and gives each a verdict, whatever workload they come from."""

@@ -1,0 +1,1 @@
+"""The types that the processes share, each defined once. msgspec checks them where they are read."""

@@ -1,0 +1,1 @@
+"""Suites that start their own processes, which --harness-adopt starts warm."""
