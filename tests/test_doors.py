@@ -4,6 +4,8 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+import venv
+from pathlib import Path
 
 import pytest
 import torch
@@ -79,6 +81,30 @@ def test_installed(project, tmp_path_factory, source):
     run = project.run(ONE, door=door, PYTHONPATH=path)
     assert (run.status, ids(run)) == (0, [ONE]), run.output
     assert f"rootdir: {place / 'site/harness/cases'}" in run.output
+
+
+def test_a_bare_checkout_needs_only_the_dependencies(project, tmp_path_factory):
+    venv.create(place := tmp_path_factory.mktemp("bare"), symlinks=True)
+    site = next(place.glob("lib/*/site-packages"))
+    for entry in Path(sysconfig.get_path("purelib")).iterdir():
+        if "harness" not in entry.name:
+            (site / entry.name).symlink_to(entry)
+    # Like the pytest command, and unlike `python -m pytest`, a script doesn't put the current directory on the path.
+    (place / "run_pytest.py").write_text("import pytest, sys\nsys.exit(pytest.main())")
+    door = [place / "bin/python", place / "run_pytest.py"]
+    (project.path / "pytest.ini").unlink()
+    for name in ("harness", "cases"):
+        shutil.copytree(ROOT / name, project.path / name, ignore=shutil.ignore_patterns(".*"))
+    for name in ("conftest.py", "pyproject.toml"):
+        shutil.copy(ROOT / name, project.path)
+    project.write(
+        "cases/test_new.py", "import pytest\n@pytest.mark.ranks(2, env={'A': 'b'})\ndef test_interpreter(): pass"
+    )
+    args = ("cases", "-k", "divides_the_world or test_interpreter")
+    run = project.run(*args, door=door, PYTHONPATH="")
+    assert (run.status, ids(run)) == (0, [ONE, "test_new.py::test_interpreter"]), run.output
+    (project.path / "conftest.py").unlink()
+    assert "unrecognized arguments: --harness-json" in project.run(*args, door=door, PYTHONPATH="").output
 
 
 def test_pytests_arguments_work_through_torchrun(project):

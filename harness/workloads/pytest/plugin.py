@@ -90,7 +90,7 @@ def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line(
         "markers",
         "upstream_bug(title, match, link='', backend=None, intermittent=False): the case is expected to fail, "
-        "with a message that matches, through a known bug in torch or NCCL.",
+        "with a message that matches, through a known bug in torch or a backend.",
     )
     settings = config.stash[options.SETTINGS] = options.read(config)
     if config.option.harness_in_rank or hasattr(config, "workerinput"):
