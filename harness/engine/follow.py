@@ -9,6 +9,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 
+from msgspec import Struct
+
 from harness.engine.crew import Crew, Stage
 from harness.model.jobs import Job, Payload
 from harness.model.messages import Activity, Order, Probe, Report
@@ -31,34 +33,28 @@ NODE_SILENCE = 10.0
 LONGEST_STEP = 2.0  # A longer gap between steps is the controller's own, as after Ctrl-Z, and doesn't count.
 
 
-@dataclass(frozen=True)
-class Tick:
+class Tick(Struct):
     """All reports that have come so far have been passed in."""
 
 
-@dataclass(frozen=True)
-class Say:
+class Say(Struct):
     line: str
 
 
-@dataclass(frozen=True)
-class LookAhead:
+class LookAhead(Struct):
     """The ranks are ready, so starting others can no longer hold them up."""
 
 
-@dataclass(frozen=True)
-class Conclude:
+class Conclude(Struct):
     verdict: Verdict
     duration: float
 
 
-@dataclass(frozen=True)
-class Retry:
+class Retry(Struct):
     """An earlier job may have broken these ranks, so try again on new ones."""
 
 
-@dataclass(frozen=True)
-class GiveUp:
+class GiveUp(Struct):
     """A node's supervisor is lost, and the run with it."""
 
     node: int

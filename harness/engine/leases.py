@@ -13,10 +13,12 @@ import uuid
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
-
-from filelock import BaseFileLock, FileLock, Timeout
+from typing import TYPE_CHECKING
 
 from harness.model.errors import CannotRun
+
+if TYPE_CHECKING:
+    from filelock import BaseFileLock
 
 _POLL = 0.05
 
@@ -63,6 +65,8 @@ class Leases:
             raise CannotRun(f"can't write GPU leases in {self._folder}: choose another with --harness-lock-dir")
 
     def _lock(self, path: Path) -> BaseFileLock:
+        from filelock import FileLock  # It is slow to import, and a run on the CPU never needs it.
+
         return FileLock(path, mode=0o666, thread_local=False)
 
     def _tickets(self, gpu: str, before: str = "~") -> Iterator[Path]:
@@ -71,14 +75,14 @@ class Leases:
                 try:
                     with self._lock(ticket).acquire(timeout=0):
                         ticket.unlink(missing_ok=True)  # Its owner is dead.
-                except (Timeout, PermissionError):
+                except (TimeoutError, PermissionError):
                     yield ticket
 
     def _try(self, candidates: Sequence[str], count: int, turn: str) -> bool:
         for gpu in candidates:
             if len(self._held) < count and not any(self._tickets(gpu, before=turn)):
                 lock = self._lock(self._folder / f"{gpu}.lock")
-                with suppress(Timeout, PermissionError):  # The second: another user is just making the file.
+                with suppress(TimeoutError, PermissionError):  # The second: another user is just making the file.
                     lock.acquire(timeout=0)
                     self._held[gpu] = lock
         if len(self._held) < count:

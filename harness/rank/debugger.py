@@ -10,8 +10,6 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any
 
-from filelock import FileLock
-
 from harness.model.messages import Paused, RankEvent, Resumed
 from harness.model.ranks import Descriptors
 
@@ -35,6 +33,8 @@ class Debugger:
         prompt.interaction(None, traceback)
 
     def _make(self, banner: str = "") -> pdb.Pdb:
+        from filelock import FileLock  # It is slow to import.
+
         outer = self
 
         class Prompt(pdb.Pdb):

@@ -24,6 +24,8 @@ def diagnose(ledger: Ledger, ranks: Sequence[Evidence]) -> Finding | None:
         return mismatch(min(wrong, key=lambda slot: min(op.index for op in slot.ops.values())), len(ranks))
     if not _has_every_operation(ledger, ranks) or any(rank.broken and not rank.lost_a_peer for rank in ranks):
         return None
+    if ledger.all_met:  # This is how nearly every job ends.
+        return None
     return _abandoned(ledger, ranks) or _deadlock(ledger, ranks)
 
 

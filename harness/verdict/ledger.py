@@ -65,6 +65,11 @@ class Ledger:
         self._run_streams()
         return phase
 
+    @property
+    def all_met(self) -> bool:
+        """Whether every operation has met its counterparts, and no stream is held up."""
+        return not (self.any_source or any(self.streams.values())) and all(slot.full for slot in self.slots())
+
     def slots(self) -> Iterator[Slot]:
         """The open slots whose operations can be paired for certain."""
         for channel in () if self.unwatched else self._channels.values():
