@@ -26,7 +26,8 @@ class BadMessage(ConnectionError):
 
 
 def encode(value: object) -> bytes:
-    return _dumps(msgspec.to_builtins(value)).encode()
+    """The hook is for subclasses of str, such as torch.__version__."""
+    return _dumps(msgspec.to_builtins(value, enc_hook=str)).encode()
 
 
 @functools.cache

@@ -71,6 +71,7 @@ def test_a_life_of_two_jobs():
         ({}, "failed", m.Done(), UNWATCHED, Fate.CLOSE),
         ({}, "failed", m.Done(), OPEN_CALL, Fate.HALT),
         ({"isolate": "shared"}, "passed", m.Done(has_threads=True), OPEN_CALL, Fate.GO_ON),
+        ({}, "passed", m.Done(has_threads=True), OPEN_CALL, Fate.CLOSE),
         ({}, "failed", m.Exited(1, ""), [], Fate.HALT),
     ],
 )

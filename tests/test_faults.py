@@ -54,7 +54,7 @@ def test_a_flood_of_output_is_cut_and_a_slow_case_says_who_waits(project):
 
 def test_a_case_is_judged_by_what_it_did_itself(project):
     project.tests("""
-        import json, unittest.mock
+        import json, threading, unittest.mock
         from concurrent.futures import ThreadPoolExecutor
         pytestmark = pytest.mark.ranks(2, backend="gloo", timeout=60)
 
@@ -82,8 +82,13 @@ def test_a_case_is_judged_by_what_it_did_itself(project):
             dist.barrier()
 
         def test_odd_text(world, record_property):
+            world.record(torch.__version__, 1, "s")  # A subclass of str.
             record_property("file", ["\\udcff", object])
             raise ValueError("\\udcff")
+
+        def test_parked_listener(world):
+            threading.Thread(target=lambda: dist.recv(torch.ones(1), 1 - world.rank), daemon=True).start()
+            time.sleep(0.2)
 
         @pytest.fixture(scope="module")
         def idle_thread():
@@ -104,6 +109,7 @@ def test_a_case_is_judged_by_what_it_did_itself(project):
         "test_mocks_do_not_reach_the_journal": "mismatch of reduce op: rank ",
         "test_own_connection": "rank 1: ConnectionResetError",
         "test_odd_text": "ranks 0, 1: ValueError: \udcff",
+        "test_parked_listener": "",
         "test_leak": "rank 0 issued all_reduce at ",
         "test_after_the_leak": "",
     }, run.output

@@ -21,9 +21,9 @@ VICTIM = m.Failure("call", "Connection closed by peer", lost_a_peer=True, traceb
 SEND, RECV = "send", "recv"
 
 
-def issue(op, peer, index=0):
+def issue(op, peer, index=0, **more):
     records = [
-        journal.Define(0, journal.Call(op, "0", "0, 1", dtype="int8", count=1, peer=peer)),
+        journal.Define(0, journal.Call(op, "0", "0, 1", dtype="int8", count=1, peer=peer, **more)),
         journal.Issue(0, index),
     ]
     return b"".join(journal.encode(record) + b"\n" for record in records)
@@ -46,7 +46,7 @@ class Played:
 
 
 def play(script, size=2, ready=True, answers=True, nodes=None, earlier_jobs=0, policy=None, **spec):
-    """Deliver each report at its time, and stand in for a supervisor that answers Halt. Go on past the first end."""
+    """Deliver each report at its time, and stand in for a supervisor that answers. Go on past the first end."""
     job = Job(0, "job", CrewSpec(size, "gloo", **spec), policy or Policy(TIMEOUT))
     crew = Crew(0, job.crew, [Placement(node, 0, 1) for node in nodes or [0] * size])
     crew.jobs = earlier_jobs
@@ -65,6 +65,8 @@ def play(script, size=2, ready=True, answers=True, nodes=None, earlier_jobs=0, p
                 played.others.append(action)
             for rank in range(size) if answers and isinstance(action, m.Halt) else ():
                 heapq.heappush(queue, (now + 0.01, next(serial), m.Report(0, rank, m.Halted(""))))
+            if answers and isinstance(action, m.Probe):
+                state.heard_at = dict.fromkeys(crew.nodes, state.clock)
         wake_at = now + 1 if played.ends else state.wake_at
         now = max(now + 0.001, min(wake_at, queue[0][0] if queue else wake_at))
     return played
@@ -110,6 +112,18 @@ STORIES = {
     "a death in the debugger": ([at(1, 0, m.Paused()), at(5, 0, m.Exited(-9, "")), *done(5, 1)], {}, "rank 0: kill", 5),
     "a leak beside an idle thread": (LEAK, {}, "rank 0 issued send", 1 + follow.SETTLE),
     "a thread that answers in time": ([*LEAK, at(1.5, 1, None, journal=issue(RECV, 0))], {}, "", 1.5),
+    "a thread that is parked in a call": (
+        [at(1, rank, m.Done(has_threads=True), journal=issue(RECV, 1 - rank, background=True)) for rank in range(2)],
+        {},
+        "",
+        1,
+    ),
+    "a clean-up that shows late in a long journal": (
+        [at(1, 1, BOOM, journal_behind=True), *((3, report) for _, report in CLEANING_UP), *done(6)],
+        {},
+        "rank 1: boom",
+        6,
+    ),
     "an open call in a world that goes on": (LEAK, {"isolate": "shared"}, "", 1),
     "a journal that is still being read at the timeout": (
         [
@@ -154,10 +168,9 @@ def test_warm_ranks_that_do_not_get_ready_are_not_this_jobs_fault(script):
 
 
 def test_a_supervisor_that_is_silent_is_given_up():
-    remote = play([], nodes=[0, 1])
-    assert (remote.ends[0].node, round(remote.seconds)) == (1, follow.NODE_SILENCE)
-    local = play([], answers=False)
-    assert (local.ends[0].node, round(local.seconds)) == (0, TIMEOUT + follow.NODE_SILENCE)
+    for nodes, limit in (([0, 1], follow.NODE_SILENCE), ([0, 0], follow.LOCAL_SILENCE)):
+        played = play([], nodes=nodes, answers=False)
+        assert (played.ends[0].node, round(played.seconds)) == (nodes[1], limit)
 
 
 def test_time_that_the_controller_was_stopped_for_does_not_count():

@@ -6,6 +6,7 @@ import sys
 import pytest
 
 from harness.model.journal import Call, Define, Issue, Undo, Unwatched, Wait
+from harness.model.messages import Activity
 from harness.verdict.diagnose import diagnose
 from harness.verdict.evidence import Evidence
 from harness.verdict.ledger import RECENT, Ledger
@@ -81,7 +82,7 @@ def test_memory_and_work_per_call_stay_flat(shape):
     for start in range(1000, total, 500):
         feed(ledger, shape, range(start, start + 500))
     late = cost(total)
-    assert late[0] <= early[0] and late[1] <= early[1] < 100 * RECENT
+    assert late[0] <= early[0] and late[1] <= early[1] < 3000
     assert diagnose(ledger, FINISHED) is None
 
 
@@ -98,6 +99,14 @@ def test_one_fault_is_remembered_however_many_calls_follow(odd, says):
         ledger.feed(rank, records)
     feed(ledger, "a tag for each", range(50 * RECENT))
     assert says in diagnose(ledger, FINISHED).headline
+
+
+def test_an_old_receive_from_any_source_can_still_be_shown_to_hang():
+    ledger = Ledger()
+    ledger.feed(1, [Define(0, p2p(1, None)), Issue(0, -1)])
+    feed(ledger, "one collective", range(50 * RECENT))
+    ranks = [Evidence(finished=True), Evidence(activity=Activity(waiting=-1))]
+    assert diagnose(ledger, ranks).headline.startswith("rank 0 returned early and never joined rank 1 in recv from any")
 
 
 def test_a_tag_can_be_used_again_after_it_was_forgotten():

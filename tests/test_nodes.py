@@ -98,6 +98,19 @@ def test_nodes_with_different_torch_versions_are_told_so(nodes):
     assert (report.status, other.status) == (1, 1)
 
 
+def test_a_node_that_cannot_lease_its_gpus_says_so(nodes):
+    for project in nodes:
+        project.tests("@pytest.mark.ranks(2, gpus=2)\ndef test_it(): pass")
+        gpu = f"cuda.Gpu('GPU-{project.path.name}', 'Made up', '0', 80 << 30)"
+        project.write(
+            "conftest.py", f"from harness.backends import cuda\ncuda.find_gpus = lambda: cuda.Inventory(({gpu},))"
+        )
+    nodes[1].write("leases", "not a folder")
+    report, other = finish(nodes, start(nodes, args=["--harness-backend=gloo"]))
+    assert "node 1 can't run: can't write GPU leases" in report.output
+    assert (report.status, other.status) == (1, 1)
+
+
 def test_xdist_is_refused(nodes):
     runs = finish(nodes, start(nodes, args=["-n2"]))
     assert [run.status for run in runs] == [1, 1]

@@ -29,7 +29,7 @@ FLOOD = """
 """
 
 
-def test_many_tags_pass_and_a_flood_delays_neither_a_failure_nor_a_timeout(project):
+def test_many_tags_pass_and_a_flood_hides_no_fault_and_no_timeout(project):
     project.tests(
         FLOOD
         + """
@@ -45,7 +45,8 @@ def test_many_tags_pass_and_a_flood_delays_neither_a_failure_nor_a_timeout(proje
         dist.all_reduce(torch.ones(1), dist.ReduceOp.MAX if world.rank else dist.ReduceOp.SUM)
 
     def test_exception(world, request):
-        flood(request, 40 if world.rank else 10**9)
+        flood(request, 40)
+        time.sleep(600 * (1 - world.rank))
         raise ValueError("boom")
 
     @pytest.mark.ranks(2, backend="gloo", timeout=2)
@@ -59,11 +60,11 @@ def test_many_tags_pass_and_a_flood_delays_neither_a_failure_nor_a_timeout(proje
     ], run.output
 
 
-def flooding(project, timeout, *args):
+def flooding(project, *args):
     project.tests(
         FLOOD
-        + f"""
-    @pytest.mark.ranks(2, backend="gloo", timeout={timeout})
+        + """
+    @pytest.mark.ranks(2, backend="gloo")
     def test_it(request):
         started()
         flood(request, 10**9, "some words\\n")
@@ -75,7 +76,7 @@ def flooding(project, timeout, *args):
 
 
 def test_a_stopped_controller_holds_live_output_back_and_sigterm_then_ends_the_flood(project):
-    process, supervisor = flooding(project, 300, "-s")
+    process, supervisor = flooding(project, "-s")
     eventually(lambda: "[rank 1] some words" in project.lines("run.log"))
     process.send_signal(signal.SIGSTOP)
     rank = psutil.Process(int(project.lines("pids")[0]))
@@ -93,12 +94,12 @@ def test_a_stopped_controller_holds_live_output_back_and_sigterm_then_ends_the_f
 
 
 def test_a_stopped_supervisor_does_not_hang_the_run(project):
-    project.write("conftest.py", "from harness.engine import follow\nfollow.NODE_SILENCE = 1")
-    process, supervisor = flooding(project, 5)
+    project.write("conftest.py", "from harness.engine import follow\nfollow.LOCAL_SILENCE = 5")
+    process, supervisor = flooding(project)
     os.kill(supervisor.pid, signal.SIGSTOP)
     run = project.finish(process)
     assert (run.status, run.cases["test_it"]["message"]) == (
         1,
-        "ranks 0, 1: lost the supervisor: it has not answered for 1 s",
+        "ranks 0, 1: lost the supervisor: it has not answered for 5 s",
     )
     assert not alive([supervisor.pid, *project.lines("pids")])

@@ -66,7 +66,7 @@ class Cluster:
 
     def __init__(self, count: int, publish: Callable[[str], None]) -> None:
         token, deadline = secrets.token_hex(16), time.monotonic() + _JOIN_WAIT
-        joined: dict[int, NodeWire] = {}
+        joined: dict[int, tuple[NodeWire, str]] = {}  # With our own address on each connection.
         with stores.listen(everywhere=True, backlog=count + 8) as listener:
             publish(f"{listener.getsockname()[1]} {token}")
             while len(joined) < count - 1:
@@ -76,8 +76,9 @@ class Cluster:
                 with suppress(OSError, TypeError):  # It is a stranger, such as a port scanner.
                     message = wire.receive(_ANSWER_WAIT)
                     if isinstance(message, m.Join) and hmac.compare_digest(message.token, token):
-                        joined[message.node], self._address = wire, _address(sock.getsockname())
-        self.wires = [joined[node] for node in sorted(joined)]
+                        joined[message.node] = wire, _address(sock.getsockname())
+        self.wires = [joined[node][0] for node in sorted(joined)]
+        self._address = joined[1][1]
 
     def gather(self, here: Node) -> list[m.Hello]:
         """Hear from each other node what it has, and which jobs it has loaded."""
@@ -120,7 +121,8 @@ class Cluster:
         except OSError as error:
             raise CannotRun(f"lost node {index} before the first case: {error}") from None
         if isinstance(answer, m.Bye):
-            raise CannotRun(f"node {index} collected different tests, or none: {answer.why}")
+            trouble = "collected different tests, or none" if isinstance(question, m.Introduce) else "can't run"
+            raise CannotRun(f"node {index} {trouble}: {answer.why}")
         return answer
 
     def finish(self, status: int) -> None:
@@ -158,15 +160,18 @@ class Follower:
                     self._wire.send(m.Leased())
                     status = process.wait(process.start(workload, self._wire))
                     return self._lost("its connection or its supervisor has ended") if status is None else status
+        except CannotRun as error:
+            return self.decline(str(error))
         except OSError as error:
             return self._lost(error)
         return order.status
 
     def decline(self, why: str) -> int:
-        """The workload has ended without serving. Say why when asked, and return the first node's status."""
+        """Say why this node won't serve, and return the first node's status."""
         try:
+            self._wire.post(m.Bye(why[-4000:]))  # It is short, since the first node may not read for a long time.
             while not isinstance(order := self._wire.receive(), m.Quit):
-                self._wire.send(m.Bye(why))
+                pass
         except OSError as error:
             return self._lost(error)
         return order.status

@@ -145,6 +145,7 @@ class Crew:
         # Only a new world, after a job that was watched, is sure to be rid of what a failure has left half done.
         starts_clean = self.spec.isolate == "group" and self.spec.watch and not self.ledger.unwatched
         unfit = any(rank.done and rank.done.needs_new_process for rank in self.evidence)
+        unfit |= left_open and not self.spec.keeps_world  # A thread is still in a call on the world that ends.
         return Fate.CLOSE if last or job.single_use or unfit or (failed and not starts_clean) else Fate.GO_ON
 
     # Orders

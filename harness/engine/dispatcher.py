@@ -104,6 +104,13 @@ class Dispatcher:
                     crew.receive(report)
         return returned
 
+    def catch_up(self) -> None:
+        """Pass on what has come meanwhile. That is a few reads' worth, unless a rank is flooding us."""
+        for _ in range(32):
+            if not self._links.has_news:
+                return
+            self.pump(0)
+
     def wait(self, done: Callable[[], bool], limit: float) -> None:
         deadline = time.monotonic() + limit
         while not done() and (left := deadline - time.monotonic()) > 0:

@@ -6,14 +6,14 @@ come back. The next Tick is due by `Following.wake_at`. Exactly one step returns
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from enum import Enum, auto
 
 from msgspec import Struct
 
 from harness.engine.crew import Crew, Stage
 from harness.model.jobs import Job, Payload
-from harness.model.messages import Activity, Order, Probe, Report
+from harness.model.messages import Order, Probe, Report
 from harness.verdict.diagnose import diagnose, standstill, waits
 from harness.verdict.finding import Finding
 from harness.verdict.merge import Verdict, merge
@@ -30,6 +30,7 @@ START_ALLOWANCE = 60.0  # New ranks have this long to start, on top of the job's
 WARM_START_LIMIT = 30.0
 SLOW_AFTER = 30.0
 NODE_SILENCE = 10.0
+LOCAL_SILENCE = 60.0  # This node's supervisor can't be cut off, but it may be busy forking on a loaded machine.
 LONGEST_STEP = 2.0  # A longer gap between steps is the controller's own, as after Ctrl-Z, and doesn't count.
 
 
@@ -141,8 +142,7 @@ def _running(state: Following) -> list[Action]:
         state.failed_at = state.probe_at = state.clock
     actions: list[Action] = []
     if state.clock >= min(state.probe_at, timeout):
-        # This node's supervisor may be busy forking, and its end would close the connection, so it gets longer.
-        if lost := _give_up_if_silent(state, [node for node in crew.nodes if node]):
+        if lost := _give_up_if_silent(state, crew.nodes):
             return lost
         if state.failed_at is not None:
             if state.clock >= timeout or _seen_enough(crew, state.clock - state.failed_at):
@@ -167,13 +167,13 @@ def _all_done(state: Following) -> list[Action]:
     behind = {crew.placements[rank].node for rank, evidence in enumerate(crew.evidence) if evidence.journal_behind}
     if behind:  # The job is over, so the time that reading takes doesn't count against it.
         return _give_up_if_silent(state, sorted(behind))
-    ranks = crew.evidence
-    if not crew.spec.keeps_world and crew.has_threads and not crew.broken and crew.ledger.unmatched():
-        # The world ends with the job, so the user's threads get only a moment to answer what is still open.
-        if state.clock - state.done_at < SETTLE:
+    finding = diagnose(crew.ledger, crew.evidence)
+    if not finding and crew.has_threads and not crew.spec.keeps_world:
+        # The world ends with the job, so the user's threads get only a moment to answer what the job has left open.
+        finding = diagnose(crew.ledger, crew.evidence, world_ends=True)
+        if finding and state.clock - state.done_at < SETTLE:
             return _probe_if_due(state)
-        ranks = [replace(rank, activity=Activity()) for rank in ranks]
-    return _conclude(state, diagnose(crew.ledger, ranks))
+    return _conclude(state, finding)
 
 
 def _halting(state: Following) -> list[Action]:
@@ -211,9 +211,9 @@ def _probe_if_due(state: Following) -> list[Action]:
 
 def _give_up_if_silent(state: Following, nodes: list[int]) -> list[Action]:
     for node in nodes:
-        if state.clock - state.heard_at.get(node, 0.0) > NODE_SILENCE:
+        if state.clock - state.heard_at.get(node, 0.0) > (limit := NODE_SILENCE if node else LOCAL_SILENCE):
             state.period = Period.OVER
-            return [GiveUp(node, f"it has not answered for {NODE_SILENCE:g} s")]
+            return [GiveUp(node, f"it has not answered for {limit:g} s")]
     return []
 
 
@@ -244,6 +244,8 @@ def _seen_enough(crew: Crew, since_failure: float) -> bool:
         return True
     if any(failure.traceback is None and rank.exit is None for rank in culprits for failure in rank.failures):
         return False
+    if any(member.alive and member.evidence.journal_behind for member in crew.members):
+        return False  # Only the journal tells who is cleaning up.
     running = [rank for rank, member in enumerate(crew.members) if member.stage is Stage.RUNNING]
     stuck = waits(crew.ledger, ranks)
     if all(rank in stuck for rank in running):

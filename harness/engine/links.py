@@ -22,7 +22,13 @@ class Links:
         self._wires = wires
         self._nodes = {wire.fileno(): node for node, wire in enumerate(wires)}
         self._poll = select.poll()
+        for wire in wires:
+            self._poll.register(wire, select.POLLIN)
         self._lost: NodeLost | None = None
+
+    @property
+    def has_news(self) -> bool:
+        return bool(self._lost or self._poll.poll(0))
 
     def post(self, nodes: Iterable[int], message: ToNode) -> None:
         for node in nodes:
@@ -33,7 +39,7 @@ class Links:
         if self._lost:
             raise self._lost
         for wire in self._wires:
-            self._poll.register(wire, select.POLLIN | (select.POLLOUT if wire.backlog else 0))
+            self._poll.modify(wire, select.POLLIN | (select.POLLOUT if wire.backlog else 0))
         for fd, _ in self._poll.poll(max(0, min(timeout, 60)) * 1000):
             wire = self._wires[self._nodes[fd]]
             wire.flush()

@@ -32,7 +32,7 @@ class Pool:
     def take(self, job: Job) -> Crew:
         """The best crew for the job. If none is warm, room is made and one is started."""
         dispatcher, spec = self._dispatcher, job.crew
-        dispatcher.pump(0)
+        dispatcher.catch_up()
         dispatcher.close([crew for crew in self.warm() if crew.broken and crew.jobs], wait=False)
         if spec.exclusive:
             keep = self.matching(spec)[:1]

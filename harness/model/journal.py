@@ -25,6 +25,7 @@ class Call(Struct, frozen=True, omit_defaults=True, gc=False):
     peer: int | None = None  # On a recv, None stands for any source.
     sends: tuple[int, ...] | None = None  # Elements to and from each member, in an uneven all_to_all.
     receives: tuple[int, ...] | None = None
+    background: bool = False  # It comes from a thread other than the main one.
     exact: bool = False  # A receiver may not offer more room than the message needs.
     ordered: bool = False  # It is queued on the default CUDA stream, behind all that this stream waits for.
     needs_all: bool = False  # On the device, it can't end until every member has started it.

@@ -204,7 +204,7 @@ class Hello(Message):
 
 
 class Bye(Message):
-    """The node's workload has ended without serving."""
+    """The node won't serve."""
 
     why: str
 

@@ -9,6 +9,7 @@ import itertools
 import sys
 from collections.abc import Callable
 from os import register_at_fork, write  # Bound now, since the user's code may replace os.write with a mock.
+from threading import get_ident, main_thread
 from types import CodeType, FrameType, FunctionType
 from typing import Any
 
@@ -86,7 +87,7 @@ class Tap:
             group_at, reduce_at = position("process_group"), position("reduce_op")
             other_at, tag_at = position("root_rank", "dst", "src"), position("tag")
             async_at = position("async_op")
-            below, journal, works = private.BELOW_OBSERVER, self._journal, self._works
+            below, journal, works, main = private.BELOW_TAP, self._journal, self._works, main_thread().ident
 
             def kernel(keyset: Any, *args: Any) -> Any:
                 if not self.active:
@@ -110,6 +111,7 @@ class Tap:
                     tensor.is_meta,
                     device >= 0 and private.on_default_stream(device),
                     device,
+                    get_ident() != main,
                     frame and (id(frame.f_code), frame.f_lasti),
                 )
                 known = self._calls.get(key) or self._define(key, group, frame)
@@ -139,7 +141,7 @@ class Tap:
 
     def _define(self, key: tuple[Any, ...], group: Any, frame: FrameType | None) -> Known | None:
         """Write a call's definition. None if it is of a kind that isn't watched."""
-        op, _, dtype, count, reduce, other, is_meta, on_default_stream, device, _ = key
+        op, _, dtype, count, reduce, other, is_meta, on_default_stream, device, background, _ = key
         described = private.describe_group(group)
         if described is None or is_meta:
             return None
@@ -148,7 +150,7 @@ class Tap:
         if backend is None or not (other is None or 0 <= other < len(members)):
             return None
         other = None if other is None else members[other]
-        call = Call(op, label, spans(members), backend.name, call_site(frame))
+        call = Call(op, label, spans(members), backend.name, call_site(frame), background=background)
         if op not in ("send", "recv"):
             call = replace(call, root=other, reduce=reduce)
         elif other == self._rank:

@@ -227,7 +227,7 @@ def before_any_profiler(callback: Callable[[], None]) -> None:
 
 unbox_group: Callable[[Any], dist.ProcessGroup] = dist.ProcessGroup.unbox
 unbox_work: Callable[[Any], dist.Work | None] = dist.Work.unbox
-BELOW_OBSERVER = _C._dispatch_keyset_full_after(_C.DispatchKey.BackendSelect)
+BELOW_TAP = _C._dispatch_keyset_full_after(_C.DispatchKey.BackendSelect)
 _library = functools.cache(lambda: torch.library.Library("c10d", "IMPL"))
 
 

@@ -39,7 +39,7 @@ class Writer:
         self._append(json.dumps(head)[:-1] + ', "cases": [' + cases)
 
     def add(self, case: CaseResult) -> None:
-        self._append(("," if self._cases else "") + "\n" + json.dumps(msgspec.to_builtins(case)))
+        self._append(("," if self._cases else "") + "\n" + json.dumps(msgspec.to_builtins(case, enc_hook=str)))
         self._cases += 1
 
     def close(self, result: Result) -> None:

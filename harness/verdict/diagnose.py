@@ -13,10 +13,11 @@ from harness.verdict.slots import Op, members_of
 from harness.verdict.words import join, name, sides
 
 
-def diagnose(ledger: Ledger, ranks: Sequence[Evidence]) -> Finding | None:
+def diagnose(ledger: Ledger, ranks: Sequence[Evidence], world_ends: bool = False) -> Finding | None:
     """Return what these facts prove.
 
     While ranks still run, the facts are of slightly different moments: trust a finding once it has lasted.
+    With `world_ends`, other threads have no more time to answer what a main thread has left open.
     """
     # A rank that has failed is out of step for that reason, so its later operations are left out.
     wrong = [s for s in ledger.slots() if not agree(s) and not any(op.after_failure for op in s.ops.values())]
@@ -26,7 +27,7 @@ def diagnose(ledger: Ledger, ranks: Sequence[Evidence]) -> Finding | None:
         return None
     if ledger.all_met:  # This is how nearly every job ends.
         return None
-    return _abandoned(ledger, ranks) or _deadlock(ledger, ranks)
+    return _abandoned(ledger, ranks, world_ends) or _deadlock(ledger, ranks)
 
 
 def _has_every_operation(ledger: Ledger, ranks: Sequence[Evidence]) -> bool:
@@ -82,16 +83,18 @@ def who_waits(ledger: Ledger, waiting: dict[int, Op], size: int) -> list[str]:
     ]
 
 
-def _abandoned(ledger: Ledger, ranks: Sequence[Evidence]) -> Finding | None:
+def _abandoned(ledger: Ledger, ranks: Sequence[Evidence], world_ends: bool) -> Finding | None:
     """An operation that needs a rank which has already finished the job."""
-    gone = {rank for rank, evidence in enumerate(ranks) if evidence.finished and not evidence.has_threads}
-    if not gone:
+    finished = {rank for rank, evidence in enumerate(ranks) if evidence.finished}
+    silent = {rank for rank in finished if not ranks[rank].has_threads}
+    if not (finished if world_ends else silent):
         return None
     waiting = waits(ledger, ranks)
     candidates = {op.slot: op for op in waiting.values()}
     for slot in ledger.unmatched():
         candidates.setdefault(slot, slot.ops[min(slot.ops)])
     for slot, op in candidates.items():
+        gone = finished if world_ends and not op.call.background else silent
         if slot.channel.inbox in ledger.any_source:
             absent = _awaited(ledger, op) if gone.issuperset(_awaited(ledger, op)) else []
         else:

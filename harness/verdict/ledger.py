@@ -12,6 +12,8 @@ from harness.verdict.slots import Channel, Inbox, Op, Slot, members_of
 
 # A refusal comes right after its operation, unless the rank's other threads issue some in between.
 RECENT = 16
+# A receive that can't be paired may still be waited for, so this many of an inbox's latest are kept.
+_UNPAIRED_RECEIVES = 64
 
 
 class Ledger:
@@ -23,7 +25,7 @@ class Ledger:
         # For each rank, what its default CUDA stream has yet to do: (False, op) starts op, (True, op) waits for it.
         self.streams: dict[int, deque[tuple[bool, Op]]] = defaultdict(deque)
         # Sends can't be paired with receives in an inbox that has seen a recv from any source, only counted.
-        self.any_source: set[Inbox] = set()
+        self.any_source: dict[Inbox, dict[Slot, None]] = {}  # With the receives that are kept, oldest first.
         self.surplus: dict[Inbox, int] = {}  # Sends less receives, where that isn't zero.
         self._calls = {} if calls is None else calls  # By rank and number.
         self._channels: dict[tuple[object, ...], Channel] = {}
@@ -81,7 +83,7 @@ class Ledger:
         return [s for s in self.slots() if not s.full and next(iter(s.ops.values())).call.op != CREATE]
 
     def _issue(self, rank: int, call: Call, index: int, tag: int) -> None:
-        channel = self._channel(rank, call, tag)
+        channel = self._channel(rank, call, index, tag)
         position = channel.issued.get(rank, 0)
         channel.issued[rank] = position + 1
         slot = channel.slots.get(position) or channel.slots.setdefault(position, Slot(channel, position))
@@ -99,7 +101,7 @@ class Ledger:
             older.recent -= 1
             self._drop_if_settled(older)
 
-    def _channel(self, rank: int, call: Call, tag: int) -> Channel:
+    def _channel(self, rank: int, call: Call, index: int, tag: int) -> Channel:
         group = (call.group, call.members, call.backend)
         key: tuple[object, ...]
         if call.op not in ("send", "recv"):
@@ -109,10 +111,11 @@ class Ledger:
         assert target is not None
         inbox = (group, target)
         if source is None and inbox not in self.any_source:
-            self.any_source.add(inbox)
+            self.any_source[inbox] = {}
             for slot in [s for c in self._channels.values() if c.inbox == inbox for s in c.slots.values()]:
                 self._drop_if_settled(slot)
-        key, members = (inbox, source, tag), (target,) if source is None else (source, target)
+        key = (rank, index) if inbox in self.any_source else (inbox, source, tag)
+        members = (target,) if source is None else (source, target)
         return self._channels.get(key) or self._channels.setdefault(key, Channel(key, members, inbox))
 
     def _count(self, op: Op, sign: int) -> None:
@@ -159,8 +162,17 @@ class Ledger:
     def _drop_if_settled(self, slot: Slot) -> None:
         if slot.recent or slot.started < len(slot.ops):
             return
-        if slot.channel.inbox in self.any_source or (slot.full and agree(slot)):
+        inbox = slot.channel.inbox
+        if inbox is None or inbox not in self.any_source:
+            if slot.full and agree(slot):
+                self._drop(slot)
+        elif inbox[1] not in slot.ops:  # It is a send.
             self._drop(slot)
+        else:
+            kept = self.any_source[inbox]
+            kept[slot] = None
+            if len(kept) > _UNPAIRED_RECEIVES:
+                self._drop(next(iter(kept)))
 
     def _drop(self, slot: Slot) -> None:
         for op in slot.ops.values():
@@ -168,5 +180,7 @@ class Ledger:
         slot.ops.clear()  # This breaks a cycle of references, so the memory is free at once.
         channel = slot.channel
         del channel.slots[slot.position]
+        if channel.inbox and channel.inbox in self.any_source:
+            self.any_source[channel.inbox].pop(slot, None)
         if not channel.slots:  # Its members are level, so a new channel can count from zero.
             del self._channels[channel.key]

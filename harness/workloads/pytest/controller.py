@@ -151,7 +151,8 @@ class Controller:
             return Outcome(Verdict("skipped", case.skip, "setup"), lacks_hardware=case.lacks_hardware)
         job = replace(case.job, policy=replace(case.job.policy, timeout=self._timeout(case)))
         following = self._next_on_crew(case, nextitem)
-        has_our_objects = self._workload.forks(job.crew) and len(self._nodes) == 1
+        is_local = len(self._nodes) == 1 or not any(place.node for place in placement.place(job.crew, self._nodes))
+        has_our_objects = is_local and self._workload.forks(job.crew)
         task = Task(
             case.item.nodeid,
             following.nodeid if following and not job.single_use else None,

@@ -74,7 +74,7 @@ class Facts(Struct, omit_defaults=True):
 
 
 def attach(report: pytest.TestReport, facts: Facts) -> None:
-    vars(report)["harness"] = msgspec.to_builtins(facts)  # xdist sends only plain values.
+    vars(report)["harness"] = msgspec.to_builtins(facts, enc_hook=str)  # xdist sends only plain values.
 
 
 def facts_of(report: pytest.TestReport) -> Facts | None:
