@@ -89,7 +89,7 @@ def test_a_report_shows_the_suite_and_nothing_of_the_ranks_own_machinery(project
     assert "1] mine" in run.output
     assert run.output.count("test session starts") == 1
     assert "no tests ran" not in run.output
-    assert "observer.py" not in run.output
+    assert "tap.py" not in run.output
     assert "[rank 1] \n" not in run.output
 
 

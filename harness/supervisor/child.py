@@ -75,16 +75,16 @@ class Child:
 
     def mark_journal(self) -> None:
         """Make all that the rank has written so far due to be sent."""
-        self._journal_due = os.fstat(self._journal).st_size
+        self._journal_due = max(self._journal_due, os.fstat(self._journal).st_size)
 
     @property
     def journal_unsent(self) -> int:
         return self._journal_due - self._journal_sent
 
     def take_journal(self, most: int) -> bytes:
-        data = os.pread(self._journal, min(most, self.journal_unsent), self._journal_sent)
-        self._journal_sent += len(data)
-        return data
+        start, count = self._journal_sent, min(most, self.journal_unsent)
+        self._journal_sent += count
+        return os.pread(self._journal, count, start)
 
     @property
     def stack_size(self) -> int:

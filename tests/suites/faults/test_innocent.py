@@ -163,7 +163,7 @@ def test_torch_compile(world, groups_before):
     @torch.compile(backend="aot_eager")
     def step(x):
         x = functional.all_reduce(x + 1, "sum", group) * 1
-        dist.all_reduce(x, async_op=True).wait()  # A graph break, with the observer inside the region.
+        dist.all_reduce(x, async_op=True).wait()  # A graph break, with the tap inside the region.
         return x * 2
 
     assert step(ones(world))[0] == 4 * world.size**2
