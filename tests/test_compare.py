@@ -160,6 +160,13 @@ def test_format_1_opens_whole(tmp_path):
         assert words in html
 
 
+def test_format_1_with_reasons_that_were_not_text_opens(tmp_path):
+    odd = result(case("skipped", message=12), case("upstream_bug", bug={"title": 7, "link": None}))
+    (path := tmp_path / "old.json").write_text(json.dumps(odd))
+    skipped, known = file.read(path).cases
+    assert (skipped.message, known.bug.title, known.bug.link) == ("12", "7", "")
+
+
 def test_users_text_stays_text(tmp_path):
     nasty = "<script>`x`\x1b[2J|$\\frac{"
     bad = case("failed", nasty, message=nasty, evidence=[[nasty, nasty]], params={"op": nasty, "dtype": nasty})

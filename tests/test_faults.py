@@ -83,7 +83,7 @@ def test_a_case_is_judged_by_what_it_did_itself(project):
 
         def test_odd_text(world, record_property):
             world.record(torch.__version__, 1, "s")  # A subclass of str.
-            record_property("file", ["\\udcff", object])
+            record_property("file", ["\\udcff", object, {(1, 2): 3}])
             raise ValueError("\\udcff")
 
         def test_parked_listener(world):

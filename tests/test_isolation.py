@@ -33,7 +33,7 @@ def test_levels(project):
             dist.barrier(held)
             assert n != 2
 
-        @pytest.mark.ranks(2, init=False, env={1: {"OMP_NUM_THREADS": "2"}})
+        @pytest.mark.ranks(2, init=False, env={1: {"OMP_NUM_THREADS": "2", "A_SUBCLASS_OF_STR": torch.__version__}})
         @twice
         def test_own_group(world, n):
             assert torch.get_num_threads() == min(1 + world.rank, os.cpu_count())

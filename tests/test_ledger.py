@@ -109,6 +109,14 @@ def test_an_old_receive_from_any_source_can_still_be_shown_to_hang():
     assert diagnose(ledger, ranks).headline.startswith("rank 0 returned early and never joined rank 1 in recv from any")
 
 
+def test_a_receive_from_any_source_that_is_left_open_is_a_leak():
+    ledger = Ledger()
+    feed(ledger, "a tag for each, from any source", range(200))
+    assert diagnose(ledger, FINISHED) is None
+    ledger.feed(1, [Issue(0, 200)])
+    assert diagnose(ledger, FINISHED).headline.startswith("rank 1 issued recv from any rank")
+
+
 def test_a_tag_can_be_used_again_after_it_was_forgotten():
     ledger = Ledger()
     for start in (0, 100):

@@ -50,14 +50,14 @@ class Dispatcher:
             self._links.post(range(len(self.nodes)), Preload())
             self.wait(lambda: self._preloaded == len(self.nodes), _PRELOAD_WAIT)
         crew = Crew(next(self._ids), job.crew, placement.place(job.crew, self.nodes))
-        self._crews[crew.id] = crew
-        self._stores[crew.id] = stores = Stores(crew.nodes != [0], job.crew.init)
+        stores = Stores(crew.nodes != [0], job.crew.init)
         port = stores.port_for(0)
         for node in crew.nodes:
             here = [rank for rank, place in enumerate(crew.placements) if place.node == node]
             ranks = [placement.rank_spec(rank, job.crew, crew.placements, self.nodes, port) for rank in here]
             self._links.post([node], ToCrew(crew.id, Start(job.crew, ranks, job.startup)))
         self.send(crew, crew.prepare(port))
+        self._crews[crew.id], self._stores[crew.id] = crew, stores  # Only now is it sure to have processes.
         return crew
 
     def send(self, crew: Crew, order: Order) -> None:

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import json
 import os
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
@@ -49,6 +51,17 @@ class Writer:
         os.close(self._fd)
 
 
+def _with_reasons_as_text(data: dict[str, Any]) -> dict[str, Any]:
+    """Release 0.1.0 wrote a marker's reason, title and link as they were given, which need not have been text."""
+    with suppress(AttributeError, KeyError, TypeError):  # The check that follows says what is wrong.
+        for case in data["cases"]:
+            if "message" in case:
+                case["message"] = str(case["message"])
+            if "bug" in case:
+                case["bug"] = {key: str(value or "") for key, value in case["bug"].items()}
+    return data
+
+
 def read(path: Path) -> Result:
     try:
         if path.stat().st_size > LARGEST_FILE:
@@ -64,6 +77,6 @@ def read(path: Path) -> Result:
         cause = f"it has format {data['format']}, and this release reads format {FORMAT}; upgrade torchrun-harness"
         raise Unreadable(path, cause)
     try:
-        return msgspec.convert(data, Result)
+        return msgspec.convert(_with_reasons_as_text(data), Result)
     except (msgspec.ValidationError, UnicodeError) as error:
         raise Unreadable(path, str(error)) from None

@@ -139,6 +139,8 @@ class Supervisor:
             self._poller.unwatch(wire.fileno())
             if not isinstance(error, BadMessage):
                 return  # The rank is ending, which is reported when it has.
+            if child.pid in self._children:  # Nothing more can be heard from it.
+                child.kill()
             events = [m.Failure("call", f"it broke its connection to the harness: {error}", traceback="")]
         for event in events:
             child.probing &= not isinstance(event, m.Activity)

@@ -38,7 +38,8 @@ class Ledger:
 
     def for_next_job(self, has_threads: bool) -> Ledger:
         """The ledger for another job in the same world. Only the user's threads can leave operations open."""
-        if self.unmatched() or (self.unwatched and has_threads):
+        may_be_open = has_threads if self.unwatched else self.surplus or self.unmatched()
+        if may_be_open:
             self._failed.clear()
             return self
         return self.for_new_world()
@@ -80,7 +81,11 @@ class Ledger:
 
     def unmatched(self) -> list[Slot]:
         """Operations that some ranks issued and others have not."""
-        return [s for s in self.slots() if not s.full and next(iter(s.ops.values())).call.op != CREATE]
+        found = [s for s in self.slots() if not s.full and next(iter(s.ops.values())).call.op != CREATE]
+        for inbox in () if self.unwatched else self.any_source:
+            if self.surplus.get(inbox, 0) < 0:  # There is no telling which receive lacks a send, so name the latest.
+                found += [op.slot for op in self.ops[inbox[1]].values() if op.slot.channel.inbox == inbox][-1:]
+        return found
 
     def _issue(self, rank: int, call: Call, index: int, tag: int) -> None:
         channel = self._channel(rank, call, index, tag)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import sys
 import traceback
 import warnings
@@ -22,8 +21,6 @@ from harness.rank.isolation import Isolation
 from harness.rank.loop import Ending, Rank, clip
 from harness.workloads.pytest import options, parameters, patches
 from harness.workloads.pytest.messages import RankReport, RecordedWarning, Task
-
-_as_json = json.JSONEncoder(default=str).encode
 
 
 def serve(rank: Rank, session: pytest.Session, items: dict[str, pytest.Item]) -> None:
@@ -88,9 +85,9 @@ class Runner:
         patches.drop_sections(item)
         report = RankReport(
             xfail=patches.xfail_mark(item),
-            durations={report.when: report.duration for report in self._reports},
+            durations={report.when: float(report.duration) for report in self._reports},
             sections=[(title, clip(text)) for title, text in self._reports[-1].sections],
-            properties=json.loads(_as_json(item.user_properties)) if item.user_properties else [],
+            properties=[(_plain(name), _plain(value)) for name, value in item.user_properties],
             warnings=self._warnings,
         )
         skipped = next((r for r in self._reports[:2] if r.skipped and not hasattr(r, "wasxfail")), None)
@@ -153,7 +150,8 @@ class Runner:
     def pytest_warning_recorded(self, warning_message: warnings.WarningMessage, when: str) -> None:
         if when == "runtest" and len(self._warnings) < 100:
             w = warning_message
-            self._warnings.append(RecordedWarning(clip(str(w.message)), w.category.__name__, w.filename, w.lineno))
+            line = w.lineno if isinstance(w.lineno, int) else 0  # warnings.showwarning takes anything.
+            self._warnings.append(RecordedWarning(clip(str(w.message)), w.category.__name__, str(w.filename), line))
 
     @pytest.hookimpl(optionalhook=True, tryfirst=True)
     def pytest_timeout_set_timer(self) -> bool:
@@ -196,6 +194,17 @@ def _describe(error: BaseException) -> str:
     return f"AssertionError: {text}" if text.startswith("assert ") else text
 
 
+def _plain(value: object) -> object:
+    """The value as JSON can hold it, with text for the parts that it can't."""
+    if isinstance(value, dict):
+        return {str(key): _plain(part) for key, part in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(part) for part in value]
+    if isinstance(value, float):
+        return float(value)
+    return value if value is None or type(value) in (bool, int) else str(value)
+
+
 def _is_skip(error: BaseException) -> bool:
     return isinstance(error, pytest.skip.Exception) or type(error).__name__ == "SkipTest"
 
@@ -204,7 +213,7 @@ def _skip(report: pytest.TestReport, item: pytest.Item) -> Skip:
     # A plugin that turns a report into a skip may leave it without pytest's (path, line, reason).
     path, line, reason = report.longrepr if isinstance(report.longrepr, tuple) else (item.path, 0, report.longreprtext)
     phase: Phase = "setup" if report.when == "setup" else "call"
-    return Skip(phase, str(reason).removeprefix("Skipped: "), (str(path), line or 0))
+    return Skip(phase, str(reason).removeprefix("Skipped: "), (str(path), int(line or 0)))
 
 
 def _save_coverage() -> None:
