@@ -62,4 +62,4 @@ def stop(pid: int) -> None:
     while not os.waitpid(pid, os.WNOHANG)[0]:
         if time.monotonic() > deadline:
             os.kill(pid, signal.SIGKILL)  # The kernel then kills its ranks.
-        time.sleep(0.002)
+        time.sleep(0.0005)

@@ -25,6 +25,7 @@ from harness.workloads.pytest import nodes, options, parameters, patches, plan, 
 from harness.workloads.pytest.messages import RunFacts, Task, attach
 from harness.workloads.pytest.plan import Case
 
+_WORTH_PRELOADING = 8  # Cases. With fewer, wait to see whether a rank imports the compiler.
 _LAUNCH_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "TORCHELASTIC_USE_AGENT_STORE")
 
 
@@ -50,7 +51,8 @@ class Controller:
         self._settings = settings = config.stash[options.SETTINGS]
         self._cluster = cluster
         side_by_side = hasattr(config, "workerinput")
-        self._obstacle = forkable.obstacle(workload.sources(session))
+        self._sources = workload.sources(session)
+        self._obstacle = forkable.obstacle(self._sources)
         here = hardware.inspect_node(config.stash[options.ORIGIN].environ)
         self._nodes = nodes.gather(cluster, session, here) if cluster else [here]
         refusal, backend = None, CPU.name
@@ -90,8 +92,10 @@ class Controller:
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, Any, Any]:
-        forked = sum(job.crew.isolate != "none" for job in self._schedule.jobs)
-        self._workload = workload.describe(session, self._obstacle is None, forked)
+        can_fork = self._obstacle is None
+        forked = sum(can_fork and not job.crew.needs_new_interpreter for job in self._schedule.jobs)
+        preload_compiler = forked >= _WORTH_PRELOADING and forkable.will_use_compiler(self._sources)
+        self._workload = workload.describe(session, can_fork, preload_compiler)
         say = partial(summary.say, self._config)
         self._engine = Engine(self._workload, self._schedule, self._nodes, self._settings.lock_dir, say, self._cluster)
         summary.interrupt_on_sigterm()

@@ -11,12 +11,9 @@ from typing import Any
 
 import pytest
 
-from harness.supervisor import forkable
 from harness.supervisor.workload import Workload
 from harness.workloads.pytest import interpreter, options, patches, runner
 from harness.workloads.pytest.messages import Coverage, Recipe
-
-_WORTH_PRELOADING = 8  # Cases. With fewer, wait to see whether a rank imports the compiler.
 
 
 def sources(session: pytest.Session) -> set[Path]:
@@ -33,18 +30,17 @@ def sources(session: pytest.Session) -> set[Path]:
     return {path for path in map(Path, files) if path.suffix == ".py" and path.is_file()}
 
 
-def describe(session: pytest.Session, can_fork: bool, forked_cases: int = 0) -> Workload:
+def describe(session: pytest.Session, can_fork: bool, preload_compiler: bool = False) -> Workload:
     config = session.config
     origin = config.stash[options.ORIGIN]
     items = {item.nodeid: item for item in session.items}
-    worth_preloading = can_fork and forked_cases >= _WORTH_PRELOADING
     return Workload(
         entry=interpreter.__name__,
         recipe=_recipe(config, origin.broken_collectors),
         directory=config.invocation_params.dir,
         environ=origin.environ,
         serve_in_fork=partial(runner.serve, session=session, items=items) if can_fork else None,
-        preload_compiler=worth_preloading and forkable.will_use_compiler(sources(session)),
+        preload_compiler=preload_compiler,
         random_state=random.getstate() if random.getstate() != origin.random_state else None,
         scratch=patches.base_temp(config),
         terminal=patches.terminal_fds(config),
